@@ -1,0 +1,1 @@
+"""Namespaced, versioned values, and who may read and write them."""

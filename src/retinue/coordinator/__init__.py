@@ -1,0 +1,1 @@
+"""Topologies, the runtime and the Ray actors that host roles."""

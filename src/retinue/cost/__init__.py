@@ -1,0 +1,1 @@
+"""Prices, the budget guard, the estimator and the fan-out verdict."""

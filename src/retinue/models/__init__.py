@@ -1,0 +1,1 @@
+"""Models: wire formats, provider quirks and guarded calls."""

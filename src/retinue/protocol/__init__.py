@@ -1,0 +1,1 @@
+"""Messages, references, events, usage and errors. Data only."""

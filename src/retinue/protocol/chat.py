@@ -1,0 +1,83 @@
+"""A conversation with a model, in no provider's format."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+JsonSchema: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    input_tokens: int = 0
+    """All input, cache reads and writes included."""
+    output_tokens: int = 0
+    """All output, reasoning included."""
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    """A tool as a model sees it."""
+
+    name: str
+    description: str
+    parameters: JsonSchema
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """JSON as the model wrote it, so possibly invalid."""
+
+
+@dataclass(frozen=True, slots=True)
+class UserTurn:
+    text: str
+    shared_prefix: int = 0
+    """How many leading characters other tasks repeat, which makes them worth caching."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    call_id: str
+    text: str
+    failed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """One turn of the model."""
+
+    text: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    finish: Literal["stop", "length", "refusal", "context"] = "stop"
+    usage: Usage | None = None
+    """None when the provider reported none."""
+    opaque: dict[str, Any] | None = None
+    """JSON that the provider needs back unchanged, such as signed reasoning."""
+
+
+Turn: TypeAlias = UserTurn | Answer | ToolResult
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """Everything that one request asks of a model."""
+
+    system: str
+    turns: tuple[Turn, ...]
+    output_cap: int
+    tools: tuple[ToolSpec, ...] = ()
+    schema: JsonSchema | None = None
+    """The answer's schema, always an object at the top. None asks for plain text."""
+    must_answer: bool = False
+    """The tools stay in the prompt, which keeps its prefix, but may not be called."""

@@ -1,0 +1,1 @@
+"""Previews and runs, rendered for terminals and browsers."""

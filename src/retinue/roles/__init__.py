@@ -1,0 +1,1 @@
+"""Roles, the model loop and its exits."""

@@ -1,0 +1,1 @@
+"""Tools: contracts, observations and where tools come from."""
