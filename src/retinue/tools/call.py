@@ -1,0 +1,240 @@
+"""One tool call, from arguments to observation: attempts, checks and failure rules."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import inspect
+import json
+import random
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext, suppress
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any, Protocol
+
+from retinue.models.breaker import CircuitOpen
+from retinue.protocol.errors import Stop, StoreError
+from retinue.tools.failures import Failure, as_failure
+from retinue.tools.observation import Observation
+from retinue.tools.rules import OnError
+from retinue.tools.state import ToolState
+from retinue.tools.tool import Tool
+
+FIRST_BACKOFF_SECONDS = 0.2
+_MAX_BACKOFF_SECONDS = 5.0
+_MAX_RETRY_AFTER_SECONDS = 30.0
+
+
+class Site(Protocol):
+    """Where a call is made: the run that pays for it, approves it and journals it."""
+
+    @property
+    def cache_scope(self) -> str:
+        """Keeps apart the remembered results of tools that see the context."""
+
+    async def attempt(
+        self, tool: Tool, arguments: dict[str, Any], run: Callable[[object], Awaitable[Any]]
+    ) -> Any:
+        """Makes one real attempt, usually by awaiting `run(context)`."""
+
+
+class Call:
+    def __init__(
+        self,
+        tool: Tool,
+        arguments: dict[str, Any],
+        site: Site,
+        state_of: Callable[[Tool], ToolState],
+    ) -> None:
+        self._tool = tool
+        self._arguments = arguments
+        self._site = site
+        self._state_of = state_of
+        self._state = state_of(tool)
+        self._attempts = 0
+        self._effect_in_doubt = False
+
+    async def observe(self) -> Observation:
+        return replace(await self._decide(), attempts=self._attempts)
+
+    async def _decide(self) -> Observation:
+        tool = self._tool
+        try:
+            tool.validate(self._arguments)
+            key = self._key()
+        except Exception as error:
+            # No rule applies: a stand-in would hide a mistake that the model can correct.
+            return self._failed(Failure(_reason(error), code="bad_arguments"))
+        if tool.cache:
+            with suppress(KeyError):
+                return self._served(self._state.recall(key, tool.cache))
+        outcome = await self._try(tool.retries)
+        if isinstance(outcome, Observation):
+            return outcome
+        for rule in tool.rules_for(outcome.code):
+            if self._needs_person:
+                break
+            outcome = await self._apply(rule, outcome)
+            if isinstance(outcome, Observation):
+                return outcome
+        return self._failed(outcome, action="hand_over" if self._needs_person else "revise")
+
+    @property
+    def _needs_person(self) -> bool:
+        return self._effect_in_doubt and not self._tool.repeatable
+
+    async def _try(self, retries: int) -> Observation | Failure:
+        backoff = FIRST_BACKOFF_SECONDS
+        while True:
+            try:
+                value = await self._attempt()
+            except Failure as failure:
+                self._effect_in_doubt |= failure.in_doubt and self._tool.effect is not None
+                if not retries or not self._may_retry(failure):
+                    return failure
+                await asyncio.sleep(max(failure.retry_after, backoff * random.uniform(0.5, 1)))
+                retries, backoff = retries - 1, min(2 * backoff, _MAX_BACKOFF_SECONDS)
+            else:
+                self._state.remember(self._key(), value)
+                return self._served(value)
+
+    def _may_retry(self, failure: Failure) -> bool:
+        return (
+            failure.retryable
+            and failure.retry_after <= _MAX_RETRY_AFTER_SECONDS
+            and not self._needs_person
+            and not (self._state.circuit and self._state.circuit.is_open)
+        )
+
+    async def _attempt(self) -> Any:
+        if problem := await self._state.health.problem():
+            raise Failure(problem, code="unhealthy")
+        circuit = self._state.circuit
+        try:
+            with circuit.attempt(_is_outage) if circuit else nullcontext():
+                self._attempts += 1
+                started = time.monotonic()
+                value = await self._accept(await self._send())
+        except CircuitOpen as error:
+            raise Failure(str(error), code="breaker_open") from None
+        except Failure as failure:
+            self._state.record(started, failed=failure.retryable)
+            raise
+        self._state.record(started, failed=False)
+        return value
+
+    async def _send(self) -> Any:
+        try:
+            return await self._site.attempt(self._tool, self._arguments, self._run)
+        except (Stop, StoreError):
+            raise
+        except Exception as error:
+            raise as_failure(error, repeatable=self._tool.repeatable) from error
+
+    async def _run(self, context: object) -> Any:
+        tool = self._tool
+        try:
+            # Validated afresh, because an earlier attempt may have changed its arguments in place.
+            return await tool.invoke(tool.validate(self._arguments), context, timeout=tool.timeout)
+        except (Stop, StoreError):
+            raise
+        except (Exception, SystemExit) as error:
+            cause = error
+            if isinstance(error, TimeoutError) and not error.args:
+                cause = TimeoutError(f"no answer within {tool.timeout:g} s")
+            raise as_failure(cause, repeatable=tool.repeatable) from error
+
+    async def _accept(self, value: Any) -> Any:
+        """The schema, then the user's rules. A refused result's side effect has still happened."""
+        code = "invalid_result"
+        try:
+            value = self._tool.signature.result(value)
+            if self._tool.check is not None:
+                code = "check_failed"
+                verdict = self._tool.check(value)
+                if not (verdict := await verdict if inspect.isawaitable(verdict) else verdict):
+                    raise ValueError(f"its check returned {verdict!r}")
+        except Exception as error:
+            reason = f"its result was refused: {_reason(error)}"
+            raise Failure(reason, code=code, retryable=True, in_doubt=True) from error
+        return value
+
+    async def _apply(self, rule: OnError, failure: Failure) -> Observation | Failure:
+        """An observation if the rule settles the call, or else the failure that still stands."""
+        match rule.kind:
+            case "use":
+                return await self._use(rule.tools, failure)
+            case "refresh":
+                refreshed = await self._call(rule.tools[0], {})
+                if refreshed.ok:
+                    return await self._try(retries=0)
+                return failure if refreshed.action == "revise" else self._adopt(refreshed)
+            case "last_good":
+                with suppress(KeyError):
+                    value = self._state.recall(self._key(), rule.max_age)
+                    return self._stand_in(failure, "last_good", value)
+                return failure
+            case "default":
+                value = self._tool.signature.result(deepcopy(rule.value))
+                return self._stand_in(failure, "default", value)
+            case "skip":
+                return self._stand_in(failure, "skipped", None)
+            case "revise" | "abort" | "hand_over":
+                return self._failed(failure, action=rule.kind)
+
+    async def _use(self, others: tuple[Tool, ...], failure: Failure) -> Observation | Failure:
+        for other in sorted(others, key=lambda each: self._state_of(each).rank()):
+            # An idempotency key protects a repeat at one service, not a second try at another.
+            if self._effect_in_doubt:
+                return self._failed(failure, action="hand_over")
+            seen = await self._call(other, self._arguments)
+            if seen.action in ("abort", "hand_over") or seen.stand_in == "skipped":
+                return self._adopt(seen)
+            self._effect_in_doubt |= seen.in_doubt
+            if seen.ok:
+                try:
+                    return replace(self._adopt(seen), value=await self._accept(seen.value))
+                except Failure:
+                    self._effect_in_doubt |= other.effect is not None
+        return self._failed(failure, action="hand_over") if self._effect_in_doubt else failure
+
+    async def _call(self, other: Tool, arguments: dict[str, Any]) -> Observation:
+        seen = await Call(other, arguments, self._site, self._state_of).observe()
+        self._attempts += seen.attempts
+        return seen
+
+    def _key(self) -> str:
+        scope = self._site.cache_scope if self._tool.signature.injected else ""
+        text = json.dumps([scope, self._arguments], sort_keys=True, default=repr)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def _adopt(self, seen: Observation) -> Observation:
+        cause = seen.cause and f"{seen.tool}: {seen.cause}"
+        return replace(seen, tool=self._tool.name, cause=cause)
+
+    def _served(self, value: Any) -> Observation:
+        return Observation(self._tool.name, True, value, served_by=self._tool.name)
+
+    def _stand_in(self, failure: Failure, kind: Any, value: Any) -> Observation:
+        return replace(self._failed(failure, "continue"), ok=True, value=value, stand_in=kind)
+
+    def _failed(self, failure: Failure, action: Any = "revise") -> Observation:
+        return Observation(
+            self._tool.name,
+            ok=False,
+            code=failure.code,
+            cause=str(failure),
+            action=action,
+            in_doubt=self._effect_in_doubt,
+        )
+
+
+def _is_outage(error: Exception) -> bool:
+    # A refused result or a "not found" says something about the arguments, not about the tool.
+    return isinstance(error, Failure) and error.retryable and error.code != "check_failed"
+
+
+def _reason(error: Exception) -> str:
+    return str(as_failure(error)).removeprefix("ValueError: ")

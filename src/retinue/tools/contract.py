@@ -1,0 +1,79 @@
+"""Mistakes in a tool's contract, found when it is defined."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from retinue.models.breaker import Breaker
+from retinue.protocol.checks import require_amount, require_count
+from retinue.protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    from retinue.tools.tool import Tool
+
+# The names that every provider accepts.
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+def portable_name(text: str) -> str:
+    """A tool name made from one that another system chose."""
+    return "_".join(_NAME.findall(text))[:64]
+
+
+def check_contract(tool: Tool) -> None:
+    _check_options(tool)
+    reuses_results = tool.cache is not None or any(r.kind == "last_good" for r in tool.rules)
+    if reuses_results and (tool.effect or tool.approval):
+        raise ConfigError(
+            "a tool with an effect or an approval cannot have `cache` or `OnError.last_good`, "
+            "which answer without calling it."
+        )
+    names = list(tool.input_schema.get("properties", {}))
+    if tool.effect and tool.effect.undo:
+        _require_callable_with(tool.effect.undo, [*names, "result"])
+    for rule in tool.rules:
+        if rule.kind == "default":
+            try:
+                tool.signature.result(rule.value)
+            except ValueError as error:
+                raise ConfigError(f"the default is not a valid result: {error}.") from None
+        elif rule.kind == "refresh":
+            _require_callable_with(rule.tools[0], [])
+        else:
+            for other in rule.tools:
+                _require_equivalent(tool, other, names)
+
+
+def _check_options(tool: Tool) -> None:
+    if not isinstance(tool.name, str) or not _NAME.fullmatch(tool.name):
+        raise ConfigError("name must be 1 to 64 ASCII letters, digits, dashes or underscores.")
+    require_amount("timeout", tool.timeout, zero=False)
+    require_count("retries", tool.retries, least=0)
+    require_amount("price", tool.price)
+    if tool.cache is not None:
+        require_amount("cache", tool.cache, zero=False)
+    for option, is_valid, expected in (
+        ("description", isinstance(tool.description, str), "text"),
+        ("breaker", isinstance(tool.breaker, Breaker | None), "a Breaker or None"),
+        ("health", tool.health is None or callable(tool.health), "a function"),
+        ("check", tool.check is None or callable(tool.check), "a function"),
+        ("isolated", isinstance(tool.isolated, bool), "True or False"),
+        ("approval", isinstance(tool.approval, bool), "True or False"),
+    ):
+        if not is_valid:
+            raise ConfigError(f"{option} must be {expected}, not {getattr(tool, option)!r}.")
+
+
+def _require_callable_with(other: Tool, names: Iterable[str]) -> None:
+    if missing := sorted(set(other.input_schema.get("required", ())) - set(names)):
+        raise ConfigError(f"{other.name!r} needs {missing[0]!r}, which it would not be given.")
+
+
+def _require_equivalent(tool: Tool, other: Tool, names: list[str]) -> None:
+    _require_callable_with(other, names)
+    if extra := [name for name in names if name not in other.input_schema.get("properties", {})]:
+        raise ConfigError(f"its alternative {other.name!r} does not take {extra[0]!r}.")
+    if tool.approval and not other.approval:
+        raise ConfigError(f"it needs approval, so its alternative {other.name!r} must too.")

@@ -1,0 +1,66 @@
+"""The transport layer of an observation: any exception becomes a code and what it allows."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+from retinue.protocol.errors import MAX_REASON_BYTES, ToolError, clip, describe
+
+_NO_ANSWER = ("timeout", "connection", "crash")
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+# By class name, because each HTTP library has its own tree and few extend the built-in errors.
+_CODE_OF_CLASS = (
+    (re.compile(r"ConnectionRefused|Connect(or)?(Error|Timeout)"), "unreachable"),
+    (re.compile(r"Timeout"), "timeout"),
+    (re.compile(r"Connection|Disconnected|TransportError|URLError|IncompleteRead"), "connection"),
+)
+
+
+class Failure(ToolError):
+    """A tool's error, with all that is known about what may follow it."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        code: str,
+        retryable: bool = False,
+        in_doubt: bool = False,
+        retry_after: float = 0,
+    ) -> None:
+        super().__init__(
+            clip(" ".join(message.split()), MAX_REASON_BYTES), code=code, retryable=retryable
+        )
+        self.in_doubt = in_doubt
+        """The tool may have done its work, though no good result came back."""
+        self.retry_after = retry_after
+
+
+def as_failure(error: BaseException, *, repeatable: bool = True) -> Failure:
+    """Classifies `error`. An unplanned one is worth a retry only where repeating is harmless."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, ToolError):
+        code, retryable = str(error.code), error.retryable
+    else:
+        code = _code_of(error)
+        retryable = repeatable or code == "unreachable"
+    in_doubt = code in _NO_ANSWER
+    secrets = (v for k, v in os.environ.items() if len(v) >= 8 and _SECRET_NAME.search(k))
+    message = redact(describe(error), secrets).partition("Traceback (most recent call last)")[0]
+    return Failure(message, code=code, retryable=retryable or in_doubt, in_doubt=in_doubt)
+
+
+def _code_of(error: BaseException) -> str:
+    names = " ".join(kind.__name__ for kind in type(error).__mro__)
+    return next((code for pattern, code in _CODE_OF_CLASS if pattern.search(names)), "error")
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        text = text.replace(secret, "[secret]")
+    return text

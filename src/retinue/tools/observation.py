@@ -1,0 +1,58 @@
+"""What came of a tool call, and what should happen next."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+_STAND_INS = {
+    "last_good": "This is the result of an earlier call, and may be out of date.",
+    "default": "This is a default value, not a real result.",
+    "skipped": "The call was skipped. Go on without its result.",
+}
+_NEXT_BY_ACTION = {
+    "abort": "The task ends here.",
+    "hand_over": "A person must decide what happens next. Do not repeat the call.",
+}
+_NEXT_BY_CODE = {
+    "bad_arguments": "Correct the arguments and call it again.",
+    "unknown_tool": "Call one of the tools that you were offered.",
+    "breaker_open": "It is out of use for now. Use another tool, or answer without it.",
+    "unhealthy": "It is out of use for now. Use another tool, or answer without it.",
+}
+_NEXT = "Change the arguments, use another tool, or answer without it."
+
+
+@dataclass(frozen=True)
+class Observation:
+    """Every field but `value` is plain JSON."""
+
+    tool: str
+    ok: bool
+    """Work can go on with `value`, which is a checked result or a marked stand-in."""
+    value: Any = None
+    code: str = ""
+    """Why the call failed, or why it needed a stand-in."""
+    cause: str = ""
+    action: Literal["continue", "revise", "abort", "hand_over"] = "continue"
+    served_by: str = ""
+    """The tool that gave `value`: the one called, or an alternative."""
+    stand_in: Literal["", "last_good", "default", "skipped"] = ""
+    attempts: int = 1
+    """Real attempts, those of alternatives included. A cache hit makes none."""
+    in_doubt: bool = False
+    """A side effect may have happened, though the call failed."""
+
+    def advice(self) -> str:
+        """The status, the cause and what the model can do next. Empty for a plain success."""
+        if self.ok and not self.stand_in:
+            return ""
+        parts = [f"{self.tool} failed ({self.code}): {self.cause.rstrip('.')}."]
+        if self.in_doubt:
+            parts.append("It may have taken effect all the same.")
+        parts.append(
+            _STAND_INS.get(self.stand_in)
+            or _NEXT_BY_ACTION.get(self.action)
+            or _NEXT_BY_CODE.get(self.code, _NEXT)
+        )
+        return " ".join(parts)

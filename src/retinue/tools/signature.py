@@ -1,0 +1,176 @@
+"""What a tool takes and gives: from Python annotations, or from JSON Schema."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from types import FrameType, SimpleNamespace
+from typing import Annotated, Any, NotRequired, get_type_hints
+from weakref import WeakKeyDictionary
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_json
+from typing_extensions import TypedDict
+
+from retinue.protocol.chat import JsonSchema
+from retinue.protocol.errors import ConfigError, clip, describe
+
+_MAX_PROBLEMS = 5
+
+# Kept beside the signatures, so that a definition pickles to the same bytes after use.
+_ADAPTERS: WeakKeyDictionary[PythonSignature, tuple[TypeAdapter[Any], TypeAdapter[Any]]]
+_ADAPTERS = WeakKeyDictionary()
+
+
+class Signature:
+    """Both checks raise ValueError with a message that a model can act on."""
+
+    input_schema: JsonSchema
+    output_schema: JsonSchema
+    returns: Any = Any
+    injected: tuple[str, ...] = ()
+    """The parameters that are given the context."""
+
+    def arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def result(self, value: Any) -> Any:
+        raise NotImplementedError
+
+
+class PythonSignature(Signature):
+    def __init__(self, function: Callable[..., Any], is_injected: Callable[[Any], bool]) -> None:
+        hints = resolve_hints(function)
+        self.returns = hints.get("return", Any)
+        self._fields: dict[str, tuple[Any, Any]] = {}
+        for name, parameter in inspect.signature(function).parameters.items():
+            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                raise ConfigError(f"a model passes arguments by name, and cannot fill {name!r}")
+            if is_injected(hints.get(name)):
+                self.injected += (name,)
+            else:
+                self._fields[name] = hints.get(name, Any), parameter.default
+        inputs, output = self._adapters()
+        self.input_schema = inputs.json_schema(schema_generator=_Untitled)
+        self.input_schema.pop("title", None)
+        self.output_schema = output.json_schema(schema_generator=_Untitled, mode="serialization")
+
+    def arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            return dict(self._adapters()[0].validate_json(to_json(arguments)))
+        except ValidationError as error:
+            raise ValueError(_explain(error)) from None
+
+    def result(self, value: Any) -> Any:
+        output = self._adapters()[1]
+        try:
+            value = output.validate_python(value)
+        except ValidationError as error:
+            raise ValueError(_explain(error)) from None
+        # A result must be storable. This also finds a model that was changed after it was built.
+        output.dump_json(value, warnings="error")
+        return value
+
+    def _adapters(self) -> tuple[TypeAdapter[Any], TypeAdapter[Any]]:
+        if self not in _ADAPTERS:
+            fields = {name: _field(*field) for name, field in self._fields.items()}
+            inputs = TypedDict("Arguments", fields)  # type: ignore[misc]
+            strict_inputs = with_config(ConfigDict(extra="forbid"))(inputs)
+            _ADAPTERS[self] = TypeAdapter(strict_inputs), TypeAdapter(self.returns)
+        return _ADAPTERS[self]
+
+
+@dataclass(frozen=True)
+class JsonSignature(Signature):
+    input_schema: JsonSchema
+    output_schema: JsonSchema
+    injected: tuple[str, ...] = ()
+
+    def arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        _require_match(dict(arguments), self.input_schema)
+        return dict(arguments)
+
+    def result(self, value: Any) -> Any:
+        _require_match(value, self.output_schema)
+        return value
+
+
+def resolve_hints(function: Callable[..., Any]) -> dict[str, Any]:
+    """Annotations as types, even strings that name classes local to a function still running."""
+    signature = inspect.signature(function)
+    written = {name: each.annotation for name, each in signature.parameters.items()}
+    written["return"] = signature.return_annotation
+    holder = SimpleNamespace(
+        __annotations__={name: hint for name, hint in written.items() if hint != signature.empty}
+    )
+    plain = _innermost(function)
+    return get_type_hints(
+        holder, getattr(plain, "__globals__", {}), _enclosing_names(plain), include_extras=True
+    )
+
+
+def _innermost(function: Any) -> Any:
+    function = inspect.unwrap(function)
+    if isinstance(function, functools.partial):
+        return _innermost(function.func)
+    return function if inspect.isroutine(function) else type(function).__call__
+
+
+def _enclosing_names(function: Any) -> dict[str, Any]:
+    names: dict[str, Any] = {}
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        scope = f"{frame.f_code.co_qualname}."
+        same_module = frame.f_globals is getattr(function, "__globals__", None)
+        if same_module and function.__qualname__.startswith(scope):
+            names = {**frame.f_locals, **names}
+        frame = frame.f_back
+    return names
+
+
+def _field(annotation: Any, default: Any) -> Any:
+    if default is inspect.Parameter.empty:
+        return annotation
+    if isinstance(default, FieldInfo):
+        return Annotated[annotation, default]
+    if isinstance(default, str | int | float | None):
+        return Annotated[annotation, Field(default=default)]
+    return NotRequired[annotation]
+
+
+class _Untitled(GenerateJsonSchema):
+    """A title only repeats its field's name, and every request would pay for it."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def _require_match(value: Any, schema: JsonSchema) -> None:
+    from jsonschema import Draft202012Validator
+    from jsonschema.validators import validator_for
+    from referencing import Registry
+
+    # With an empty registry, a $ref to another host is an error instead of a download.
+    validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
+    try:
+        problems = _summarise((e.absolute_path, e.message) for e in validator.iter_errors(value))
+    except Exception as error:
+        raise ValueError(f"the schema cannot be applied: {describe(error)}") from None
+    if problems:
+        raise ValueError(problems)
+
+
+def _explain(error: ValidationError) -> str:
+    return _summarise((each["loc"], each["msg"]) for each in error.errors())
+
+
+def _summarise(problems: Iterable[tuple[Iterable[str | int], str]]) -> str:
+    return "; ".join(
+        f"{'.'.join(map(str, path))}: {clip(message, 200)}".removeprefix(": ")
+        for _, (path, message) in zip(range(_MAX_PROBLEMS), problems, strict=False)
+    )

@@ -1,0 +1,280 @@
+"""A tool is a function with a contract."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import inspect
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import UnionType
+from typing import Annotated, Any, Generic, TypedDict, Union, Unpack, get_args, get_origin, overload
+from weakref import WeakKeyDictionary
+
+from typing_extensions import ParamSpec, TypeVar
+
+from retinue.models.breaker import Breaker
+from retinue.protocol.chat import JsonSchema, ToolSpec
+from retinue.protocol.errors import ConfigError, describe
+from retinue.tools.contract import check_contract
+from retinue.tools.rules import OnError
+from retinue.tools.signature import PythonSignature, Signature
+from retinue.tools.threads import Threads
+
+P = ParamSpec("P", default=...)
+R = TypeVar("R", default=Any)
+
+THREADS_PER_TOOL = 32
+
+# Each tool has its own threads, so that a stuck one starves no other.
+_THREADS: WeakKeyDictionary[Tool, Threads] = WeakKeyDictionary()
+
+
+class Injected:
+    """A parameter annotated with a subclass is hidden from the model, and given the context."""
+
+
+@dataclass(frozen=True, init=False)
+class Effect:
+    """Declares that a tool changes something outside the run."""
+
+    repeatable: bool
+    """Repeating a call under the same idempotency key is harmless."""
+    undo: Tool | None
+    """Gets those of the original arguments that it names, and `result` if it names that."""
+
+    def __init__(self, repeatable: bool = False, undo: Callable[..., Any] | None = None) -> None:
+        if not isinstance(repeatable, bool):
+            raise ConfigError(f"Effect.repeatable must be True or False, not {repeatable!r}.")
+        object.__setattr__(self, "repeatable", repeatable)
+        object.__setattr__(self, "undo", None if undo is None else Tool.of(undo, unnamed="undo"))
+
+
+class ToolOptions(TypedDict, total=False):
+    name: str
+    description: str
+    timeout: float
+    retries: int
+    breaker: Breaker | None
+    price: float
+    cache: float | None
+    health: Callable[[], Any] | None
+    check: Callable[[Any], Any] | None
+    on_error: Mapping[str, OnError | Sequence[OnError]]
+    isolated: bool
+    approval: bool
+    effect: Effect | None
+
+
+class Tool(Generic[P, R]):
+    """A function with a contract. Calling it directly calls the plain function."""
+
+    def __init__(
+        self,
+        function: Callable[P, R],
+        signature: Signature | None = None,
+        /,
+        **options: Unpack[ToolOptions],
+    ) -> None:
+        if not callable(function) or inspect.isclass(function):
+            raise ConfigError(f"A tool is made from a function, not from {function!r}.")
+        if isinstance(function, Tool):
+            raise ConfigError(f"{function.name!r} is a tool already. Pass its `.function`.")
+        named = function.func if isinstance(function, partial) else function
+        self.function = function
+        self.name = options.get("name", getattr(named, "__name__", type(named).__name__))
+        self.description = options.get("description", inspect.getdoc(named) or "")
+        self.timeout = options.get("timeout", 30)
+        self.retries = options.get("retries", 0)
+        self.breaker = options.get("breaker", Breaker())
+        self.price = options.get("price", 0)
+        self.cache = options.get("cache")
+        self.health = options.get("health")
+        self.check = options.get("check")
+        self.isolated = options.get("isolated", False)
+        self.approval = options.get("approval", False)
+        self.effect = options.get("effect")
+        try:
+            if unknown := sorted(options.keys() - ToolOptions.__annotations__):
+                known = ", ".join(ToolOptions.__annotations__)
+                raise ConfigError(f"there is no option {unknown[0]!r}. There are: {known}.")
+            if not isinstance(self.effect, Effect | None):
+                raise ConfigError(f"effect must be an Effect or None, not {self.effect!r}.")
+            self.on_error = _rule_lists(options.get("on_error", {}))
+            self.signature = signature or _signature_of(function)
+            check_contract(self)
+        except ConfigError as error:
+            raise ConfigError(f"Tool {self.name!r}: {error}") from None
+
+    @staticmethod
+    def of(function: Callable[..., Any], *, unnamed: str | None = None) -> Tool:
+        """`function` if it is a tool, or else a tool with the default contract."""
+        if isinstance(function, Tool):
+            return function
+        if unnamed and getattr(function, "__name__", "") == "<lambda>":
+            return Tool(function, name=unnamed)
+        return Tool(function)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"Tool({self.name!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "function": _DecoratedFunction.find(self.function) or self.function}
+
+    @property
+    def spec(self) -> ToolSpec:
+        return ToolSpec(self.name, self.description, self.input_schema)
+
+    @property
+    def input_schema(self) -> JsonSchema:
+        return self.signature.input_schema
+
+    @property
+    def output_schema(self) -> JsonSchema:
+        return self.signature.output_schema
+
+    @property
+    def returns(self) -> Any:
+        """The type of a good result."""
+        return self.signature.returns
+
+    @property
+    def repeatable(self) -> bool:
+        return self.effect is None or self.effect.repeatable
+
+    @property
+    def rules(self) -> tuple[OnError, ...]:
+        return tuple(rule for rules in self.on_error.values() for rule in rules)
+
+    @property
+    def worst_usd(self) -> float:
+        """The most that one call can cost, with its retries and failure rules."""
+        price = float(self.price)
+
+        def worst(rule: OnError) -> float:
+            return sum(each.worst_usd for each in rule.tools) + price * (rule.kind == "refresh")
+
+        recoveries = (sum(map(worst, rules)) for rules in self.on_error.values())
+        return price * (1 + self.retries) + max(recoveries, default=0)
+
+    def rules_for(self, code: str) -> tuple[OnError, ...]:
+        family = re.sub(r"^(http_\d)\d\d$", r"\1xx", code)
+        return next((self.on_error[key] for key in (code, family, "*") if key in self.on_error), ())
+
+    def reachable(self) -> tuple[Tool, ...]:
+        """This tool, and every tool that its failure rules or its undoing may call."""
+        others = [each for rule in self.rules for each in rule.tools]
+        if self.effect and self.effect.undo:
+            others.append(self.effect.undo)
+        return tuple(dict.fromkeys([self, *(t for each in others for t in each.reachable())]))
+
+    def undo_arguments(self, arguments: Mapping[str, Any], result: Any) -> dict[str, Any]:
+        """The arguments with which `effect.undo` reverses a finished call."""
+        assert self.effect and self.effect.undo
+        properties = self.input_schema.get("properties", {})
+        defaults = {name: each["default"] for name, each in properties.items() if "default" in each}
+        known = {**defaults, **arguments, "result": result}
+        wanted = self.effect.undo.input_schema.get("properties", {})
+        return {name: known[name] for name in wanted if name in known}
+
+    def validate(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """JSON arguments as Python ones. Raises ValueError if they break the schema."""
+        return self.signature.arguments(arguments)
+
+    async def invoke(
+        self, arguments: dict[str, Any], context: object, *, timeout: float | None = None
+    ) -> Any:
+        """Runs the bare function once, on validated arguments."""
+        function: Callable[..., Any] = self.function
+        call = partial(function, **arguments, **dict.fromkeys(self.signature.injected, context))
+        if self not in _THREADS:
+            _THREADS[self] = Threads(THREADS_PER_TOOL)
+        return await call_within(timeout, call, _THREADS[self])
+
+
+@overload
+def tool(function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> Tool[P, R]: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
+    """Makes a tool of a typed sync or async function. Its docstring describes it to the model."""
+    return partial(Tool, **options) if function is None else Tool(function, **options)
+
+
+async def call_within(seconds: float | None, call: Callable[[], Any], threads: Threads) -> Any:
+    """Calls a user's function, sync or async, without blocking the event loop."""
+    is_async = inspect.iscoroutinefunction(call)
+    result = call() if is_async else await threads.run_within(seconds, call)
+    if inspect.isawaitable(result):
+        async with asyncio.timeout(seconds):
+            return await result
+    return result
+
+
+def _signature_of(function: Callable[..., Any]) -> Signature:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise ConfigError("a tool returns its result, and cannot yield it.")
+    try:
+        return PythonSignature(function, _is_injected)
+    except Exception as error:
+        cause = re.split(r"\. |\n", describe(error))[0]
+        raise ConfigError(f"its signature has no JSON schema: {cause}.") from None
+
+
+def _is_injected(hint: Any) -> bool:
+    origin = get_origin(hint)
+    if origin in (Union, UnionType, Annotated):
+        return any(map(_is_injected, get_args(hint)))
+    return inspect.isclass(origin or hint) and issubclass(origin or hint, Injected)
+
+
+def _rule_lists(on_error: object) -> dict[str, tuple[OnError, ...]]:
+    example = 'such as {"timeout": OnError.skip()}'
+    if not isinstance(on_error, Mapping):
+        raise ConfigError(f"on_error must map error codes to rules, {example}.")
+    lists = {
+        code: tuple(rules) if isinstance(rules, list | tuple) else (rules,)
+        for code, rules in on_error.items()
+    }
+    for code, rules in lists.items():
+        if not isinstance(code, str) or not all(isinstance(rule, OnError) for rule in rules):
+            raise ConfigError(f"on_error[{code!r}] must pair a code with rules, {example}.")
+    return lists
+
+
+@dataclass(frozen=True)
+class _DecoratedFunction:
+    """Pickles a function by name, although its name now belongs to the tool.
+
+    cloudpickle would otherwise copy it with its globals, which splits the module's state in two
+    and fails on any global lock or client.
+    """
+
+    module: str
+    name: str
+
+    @classmethod
+    def find(cls, function: Callable[..., Any]) -> _DecoratedFunction | None:
+        from cloudpickle import list_registry_pickle_by_value  # type: ignore[import-untyped]
+
+        module, name = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
+        owner = getattr(sys.modules.get(module), name, None)
+        if not isinstance(owner, Tool) or owner.function is not function:
+            return None
+        copied = ("__main__", *list_registry_pickle_by_value())
+        if any(f"{module}.".startswith(f"{each}.") for each in copied):
+            return None
+        return cls(module, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_function, (self.module, self.name)
+
+
+def _load_function(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name).function

@@ -1,0 +1,136 @@
+"""A role's tools as they live in one actor."""
+
+from __future__ import annotations
+
+import asyncio
+import difflib
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from retinue.protocol.chat import ToolSpec
+from retinue.protocol.errors import ConfigError, clip
+from retinue.tools.call import Call, Site
+from retinue.tools.observation import Observation
+from retinue.tools.relevance import most_relevant
+from retinue.tools.source import Connection, ToolSource
+from retinue.tools.state import ToolState
+from retinue.tools.tool import Tool
+
+__all__ = ["Site", "ToolSource", "Toolbox", "declared_tools", "most_relevant"]
+
+_MAX_OFFERS = 256
+
+logger = logging.getLogger("retinue")
+
+
+def declared_tools(entries: Sequence[Tool | ToolSource]) -> tuple[Tool, ...]:
+    """The tools that are known without connecting. Two with one name are a ConfigError."""
+    tools = [t for e in entries for t in (e.declared() if isinstance(e, ToolSource) else (e,))]
+    if clash := _clash(tools):
+        raise ConfigError(clash)
+    return tuple(dict.fromkeys(tools))
+
+
+class Toolbox:
+    """Breakers, health, remembered results and connections, shared by the tasks of one loop."""
+
+    def __init__(self, entries: Sequence[Tool | ToolSource]) -> None:
+        self._entries = tuple(dict.fromkeys(entries))
+        self._connections: dict[ToolSource, Connection] = {}
+        self._opening = asyncio.Lock()
+        self._states: WeakKeyDictionary[Tool, ToolState] = WeakKeyDictionary()
+        self._listed: list[Tool] = []
+        self._by_name: dict[str, Tool] = {}
+        self._offers: dict[tuple[str, ...], tuple[ToolSpec, ...]] = {}
+        declared_tools(self._entries)
+
+    async def open(self) -> None:
+        """Connects to the sources. Raises ConfigError, with nothing left open, if one fails."""
+        async with self._opening:
+            try:
+                for entry in self._entries:
+                    if isinstance(entry, ToolSource) and entry not in self._connections:
+                        self._connections[entry] = await entry.connect()
+                        if clash := _clash(self._list()):
+                            raise ConfigError(clash)
+            except BaseException:
+                await self.aclose()
+                raise
+
+    async def aclose(self) -> None:
+        connections, self._connections = self._connections, {}
+        await asyncio.gather(*(each.aclose() for each in connections.values()))
+
+    def find(self, name: str) -> Tool | None:
+        """The tool that a model may call by this name."""
+        return self._current().get(name)
+
+    async def offered(self, task_text: str, limit: int) -> tuple[ToolSpec, ...]:
+        """The healthy tools in a stable order, or the `limit` most relevant of them."""
+        tools = self._current()
+        due = [health for t in tools.values() if (health := self._state_of(t).health).is_due]
+        await asyncio.gather(*(health.problem() for health in due))
+        usable = [tool.spec for tool in tools.values() if await self._is_usable(tool)]
+        specs = most_relevant(usable, task_text, limit)
+        if tools is not self._by_name:  # A source was reloaded meanwhile.
+            return specs
+        if len(self._offers) > _MAX_OFFERS:
+            del self._offers[next(iter(self._offers))]
+        return self._offers.setdefault(tuple(spec.name for spec in specs), specs)
+
+    async def call(self, name: str | Tool, arguments: dict[str, Any], site: Site) -> Observation:
+        """Never raises for a tool's failure. Only code can pass a `Tool`, such as an undo."""
+        tool = name if isinstance(name, Tool) else self.find(name)
+        if tool is None:
+            return self._unknown(clip(str(name), 64))
+        return await Call(tool, arguments, site, self._state_of).observe()
+
+    def _unknown(self, name: str) -> Observation:
+        cause = "there is no such tool"
+        if close := difflib.get_close_matches(name, self._by_name, n=1):
+            cause += f", but there is {close[0]}"
+        return Observation(
+            name, ok=False, code="unknown_tool", cause=cause, action="revise", attempts=0
+        )
+
+    async def _is_usable(self, tool: Tool) -> bool:
+        """A sick tool stays on offer while an alternative can answer in its name."""
+        if not await self._state_of(tool).health.problem():
+            return True
+        rules = [rule for rule in tool.rules_for("unhealthy") if rule.kind == "use"]
+        return any([await self._is_usable(other) for rule in rules for other in rule.tools])
+
+    def _state_of(self, tool: Tool) -> ToolState:
+        if tool not in self._states:
+            self._states[tool] = ToolState(tool)
+        return self._states[tool]
+
+    def _list(self) -> list[Tool]:
+        tools: list[Tool] = []
+        for entry in self._entries:
+            if isinstance(entry, Tool):
+                tools.append(entry)
+            elif entry in self._connections:
+                tools += self._connections[entry].tools()
+        return tools
+
+    def _current(self) -> dict[str, Tool]:
+        listed = self._list()
+        if listed != self._listed:
+            self._listed = listed
+            if clash := _clash(listed):
+                logger.warning("Keeping the tools as they were. %s", clash)
+            else:
+                self._by_name = {tool.name: tool for tool in listed}
+                self._offers = {}
+        return self._by_name
+
+
+def _clash(tools: Sequence[Tool]) -> str:
+    for name, count in Counter(tool.name for tool in set(tools)).items():
+        if count > 1:
+            return f"Two different tools are named {name!r}."
+    return ""
