@@ -1,0 +1,50 @@
+"""Finds the programs that the tests and the demo need, and installs those that are missing."""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+TOOLS = Path(__file__).resolve().parents[1] / ".tools"
+CONDA_SPECS = {
+    "redis-server": "redis-server>=7.2",
+    "llama-server": "llama.cpp[build=cpu*]",
+}
+
+
+@contextmanager
+def exclusively(name: str) -> Iterator[None]:
+    """Makes other processes that want `name` wait. The lock dies with its holder."""
+    TOOLS.mkdir(exist_ok=True)
+    with (TOOLS / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def program(name: str) -> Path:
+    """The executable on PATH, or else a copy from conda-forge under `.tools`."""
+    if on_path := shutil.which(name):
+        return Path(on_path)
+    prefix = TOOLS / name
+    # An environment has its own path compiled in, so it cannot be built aside and renamed.
+    finished = prefix / ".installed"
+    with exclusively(name):
+        if not finished.exists():
+            print(f"Installing {name} from conda-forge into {prefix}", file=sys.stderr)
+            shutil.rmtree(prefix, ignore_errors=True)
+            asyncio.run(_install(CONDA_SPECS[name], prefix))
+            finished.touch()
+    return prefix / "bin" / name
+
+
+async def _install(spec: str, prefix: Path) -> None:
+    import rattler
+
+    machine = rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], [spec], virtual_packages=machine)
+    await rattler.install(records, prefix, execute_link_scripts=False, show_progress=False)

@@ -1,0 +1,1 @@
+"""Fixtures that use the library itself."""
