@@ -1,0 +1,200 @@
+"""One request to a model: one attempt, bounded in time and in size."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterable, Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
+
+from pydantic_core import from_json, to_json
+
+from retinue.models import failures, json_tools
+from retinue.models.endpoint import find_url, public_url
+from retinue.models.failures import Failure
+from retinue.models.model import Model
+from retinue.models.wires import Wire, wire_for
+from retinue.models.wires.base import ReportedError, Stream
+from retinue.protocol.chat import Answer, Prompt
+from retinue.protocol.errors import ConfigError, ModelError, clip
+
+if TYPE_CHECKING:
+    import httpx
+
+    from retinue.models.transport import Connections, Route
+
+Args = TypeVarTuple("Args")
+T = TypeVar("T")
+
+MAX_RESPONSE_BYTES = 64 * 2**20
+_MAX_MESSAGE_BYTES = 500
+
+
+class ModelClient:
+    """Sends requests to any model. Keep one for each event loop, and close it at the end."""
+
+    def __init__(self) -> None:
+        self._connections: Connections | None = None
+        self._routes: dict[tuple[object, ...], Route] = {}
+
+    async def send(
+        self,
+        model: Model,
+        prompt: Prompt,
+        *,
+        key: str | None,
+        on_text: Callable[[str], None] | None = None,
+        on_sent: Callable[[], None] | None = None,
+    ) -> Answer:
+        """Streams if `on_text` is given. `on_sent` is called just before the request leaves."""
+        wire = wire_for(model.name, model.identity)
+        try:
+            base_url = find_url(wire.provider, model.base_url)
+        except ConfigError as error:
+            raise ModelError(str(error), kind="rejected", maybe_billed=False) from None
+        sent = prompt if model.native_tools else json_tools.translate(prompt)
+        try:
+            body = _encode(wire.request(sent, model.settings, stream=on_text is not None))
+            route = self._route(model, wire, base_url, key)
+            request = route.request(body, model.timeout)
+            if on_sent is not None:
+                on_sent()
+            # A translated answer is JSON around the text, so the text is passed on at the end.
+            reader = _Reader(wire, on_text if sent is prompt else None)
+            await _exchange(route, request, reader, model.timeout)
+            answer = _reading(wire.answer, reader.body(), prompt)
+        except Failure as failure:
+            raise _model_error(failure, model, base_url, key) from None
+        if sent is not prompt:
+            answer = json_tools.read(answer, prompt)
+        if on_text is not None and answer.text and not reader.passed_text:
+            on_text(answer.text)
+        return answer
+
+    async def aclose(self) -> None:
+        self._routes.clear()
+        if self._connections is not None:
+            await self._connections.aclose()
+
+    def _route(self, model: Model, wire: Wire, base_url: str, key: str | None) -> Route:
+        headers = wire.headers(model.settings)
+        known_as = (wire.provider, base_url, key, headers)
+        if (route := self._routes.get(known_as)) is None:
+            from retinue.models.transport import Connections
+
+            self._connections = self._connections or Connections()
+            route = self._connections.route(wire.provider, base_url, wire.path, key, dict(headers))
+            self._routes[known_as] = route
+        return route
+
+
+class _Reader:
+    """Takes a response piece by piece, whether it is one JSON body or server-sent events."""
+
+    def __init__(self, wire: Wire, on_text: Callable[[str], None] | None) -> None:
+        self.wire = wire
+        self.on_text = on_text
+        self.passed_text = False
+        self.stream: Stream | None = None
+        self.response: httpx.Response | None = None
+        self.size = 0
+        self.pending = bytearray()
+        self.data: list[bytes] = []
+
+    def start(self, response: httpx.Response) -> None:
+        self.response = response
+        if response.status_code == 200 and "event-stream" in response.headers.get(
+            "content-type", ""
+        ):
+            self.stream = self.wire.stream()
+
+    def add(self, chunk: bytes) -> None:
+        self.size += len(chunk)
+        if self.size > MAX_RESPONSE_BYTES:
+            raise Failure(f"sent more than {MAX_RESPONSE_BYTES // 2**20} MB", "rejected")
+        self.pending += chunk
+        if self.stream is None or b"\n" not in chunk:
+            return
+        for event in self._events():
+            text = _reading(self.stream.add, _reading(from_json, event))
+            if text and self.on_text is not None:
+                self.passed_text = True
+                self.on_text(text)
+
+    def body(self) -> Any:
+        assert self.response is not None
+        status = self.response.status_code
+        if status != 200:
+            raise failures.from_status(status, self.response.headers, bytes(self.pending))
+        if self.stream is None:
+            return _reading(from_json, self.pending)
+        self.add(b"\n\n")  # a last event may lack its blank line
+        if (whole := _reading(self.stream.whole)) is None:
+            raise Failure("ended its stream before the answer was complete")
+        return whole
+
+    def _events(self) -> Iterator[bytes]:
+        *lines, self.pending = self.pending.split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                self.data.append(bytes(line[5:]))
+            elif not line.strip():
+                event, self.data = b"\n".join(self.data).strip(), []
+                if event and event != b"[DONE]":
+                    yield event
+
+
+async def _exchange(route: Route, request: httpx.Request, reader: _Reader, seconds: float) -> None:
+    try:
+        async with asyncio.timeout(seconds):
+            response = await route.transport.handle_async_request(request)
+            try:
+                reader.start(response)
+                assert isinstance(response.stream, AsyncIterable)
+                async for chunk in response.stream:
+                    reader.add(chunk)
+            finally:
+                await response.aclose()
+    except TimeoutError:
+        raise Failure(f"did not finish answering within {seconds:g} s") from None
+    except Exception as error:
+        from retinue.models import transport
+
+        if isinstance(error, transport.ERRORS):
+            raise transport.failure(error) from None
+        raise
+
+
+def _encode(body: dict[str, Any]) -> bytes:
+    try:
+        return to_json(body)
+    except ValueError as error:
+        cause = f"cannot be sent this prompt: {error}"
+        raise Failure(cause, "rejected", maybe_billed=False) from None
+
+
+def _reading(read: Callable[[*Args], T], *args: *Args) -> T:
+    """Runs a step that trusts the shape of what the server sent."""
+    try:
+        return read(*args)
+    except ReportedError as reported:
+        raise failures.from_report(reported.error) from None
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        cause = f"sent an answer that cannot be read ({type(error).__name__}: {error})"
+        raise Failure(cause) from None
+
+
+def _model_error(failure: Failure, model: Model, base_url: str, key: str | None) -> ModelError:
+    from retinue.models.transport import secrets
+
+    cause = failure.cause
+    for secret in secrets(base_url, key):
+        cause = cause.replace(secret, "***")
+    # A server's words stay on one line, and cannot steer a terminal.
+    cause = "".join(c if c.isprintable() else " " for c in cause[: 4 * _MAX_MESSAGE_BYTES])
+    message = f"{model.name} at {public_url(base_url)} {' '.join(cause.split())}"
+    return ModelError(
+        clip(message, _MAX_MESSAGE_BYTES),
+        kind=failure.kind,
+        maybe_billed=failure.maybe_billed,
+        retry_after=failure.retry_after,
+    )

@@ -1,0 +1,114 @@
+"""What a provider's error means: whether to try again, when, and whether it may be billed."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any, Literal, TypeAlias
+
+from pydantic_core import from_json
+
+Kind: TypeAlias = Literal["transient", "out_of_money", "context", "rejected"]
+
+_OUT_OF_MONEY = re.compile(
+    r"insufficient_quota|credit_balance_exhausted|billing_(hard_limit_reached|not_active|error)"
+    r"|(usage|spend)_limit_(exceeded|reached)|credit balance is too low"
+    r"|specified (workspace )?api usage limits"
+)
+_CONTEXT = re.compile(
+    r"context_length_exceeded|exceed_context_size|(maximum|max) context length|prompt is too long"
+    r"|reduce the length of the messages|exceeds? (the )?(available )?context"
+    r"|context size has been exceeded|input token count.* exceeds"
+)
+_LASTING = re.compile(r"invalid_|_policy|authentication|permission|not_found")
+_MAX_DETAIL = 4096
+
+
+@dataclass(eq=False)
+class Failure(Exception):
+    """A failed request, before its message is given the model's name and cleared of secrets."""
+
+    cause: str
+    kind: Kind = "transient"
+    maybe_billed: bool = True
+    retry_after: float | None = None
+
+
+def from_status(status: int, headers: Mapping[str, str], body: bytes) -> Failure:
+    error = _own_error(body)
+    refused = (400 <= status < 500 and status != 408) or (
+        status in (500, 503, 529) and error is not None
+    )
+    message, clues = _describe(error or body[:_MAX_DETAIL].decode(errors="replace"))
+
+    kind: Kind
+    if status == 402 or _OUT_OF_MONEY.search(clues):
+        kind = "out_of_money"
+    elif status != 429 and _CONTEXT.search(clues):
+        kind = "context"
+    elif (advice := headers.get("x-should-retry")) in ("true", "false"):
+        kind = "transient" if advice == "true" else "rejected"
+    else:
+        kind = "transient" if status in (408, 409, 429) or status >= 500 else "rejected"
+
+    if 300 <= status < 400:
+        message = "a redirect, which is not followed; check base_url"
+    elif message.lstrip().startswith("<"):
+        title = re.search(r"<title>([^<]*)", message, re.IGNORECASE)
+        message = title[1] if title else "a web page"
+    cause = f"answered {status}: {message}" if message.strip() else f"answered {status}"
+    return Failure(cause, kind, not refused, _retry_after(headers))
+
+
+def from_report(error: object) -> Failure:
+    """An error inside a 200, which may come after tokens were written."""
+    message, clues = _describe(error)
+    kind: Kind = "transient"
+    if _OUT_OF_MONEY.search(clues):
+        kind = "out_of_money"
+    elif _CONTEXT.search(clues):
+        kind = "context"
+    elif _LASTING.search(clues):
+        kind = "rejected"
+    return Failure(f"failed while answering: {message}", kind)
+
+
+def _own_error(body: bytes) -> Any:
+    """The error in a body that a model server wrote, as against a gateway in front of it."""
+    try:
+        data = from_json(body)
+    except ValueError:
+        return None
+    if isinstance(data, list) and data:  # Gemini
+        data = data[0]
+    if not isinstance(data, dict):
+        return None
+    return data if data.get("object") == "error" else data.get("error") or None
+
+
+def _describe(error: object) -> tuple[str, str]:
+    """A message for people, and the text in which to look for a known cause."""
+    if not isinstance(error, dict):
+        return str(error), str(error)[:_MAX_DETAIL].lower()
+    message = str(error.get("message") or error.get("code") or error.get("type") or error)
+    clues = [error.get("type"), error.get("code"), error.get("details"), error.get("metadata")]
+    return message, f"{clues} {message}"[:_MAX_DETAIL].lower()
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        try:
+            seconds = float(headers.get(name, "")) / per_second
+        except ValueError:
+            continue
+        if math.isfinite(seconds) and seconds >= 0:
+            return seconds
+    try:
+        moment = parsedate_tz(headers.get("retry-after", ""))
+        return max(0.0, mktime_tz(moment) - time.time()) if moment else None
+    except (OverflowError, ValueError):
+        return None

@@ -1,0 +1,139 @@
+"""Tool calls for servers that have none: the model picks its next step through a JSON schema."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from retinue.models.memo import by_identity
+from retinue.models.schemas import rewrite
+from retinue.protocol.chat import (
+    Answer,
+    JsonSchema,
+    Prompt,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+    Turn,
+    UserTurn,
+)
+
+_GUIDE = """\
+You can use these tools:
+{tools}
+
+Reply in JSON. To use a tool, write {{"next": {{"tool": NAME, "arguments": {{...}}}}}}.
+When you know the answer, write {{"next": {{"answer": ANSWER}}}}."""
+_AFTER_RESULT = 'If that is enough, write {"next": {"answer": ANSWER}}.'
+
+
+def translate(prompt: Prompt) -> Prompt:
+    """The same conversation with no tools, tool calls or tool results in it."""
+    if not prompt.tools:
+        return prompt
+    names: dict[str, str] = {}
+    turns: list[Turn] = []
+    for turn in prompt.turns:
+        if isinstance(turn, Answer):
+            names |= {call.id: call.name for call in turn.tool_calls}
+            turn = Answer(_as_written(turn, typed=prompt.schema is not None))
+        elif isinstance(turn, ToolResult):
+            outcome = "failed" if turn.failed else "returned"
+            tool = names.get(turn.call_id, "")
+            turn = UserTurn(f"The tool {tool} {outcome}: {turn.text}\n{_AFTER_RESULT}")
+        # Many chat templates insist that the two sides take turns.
+        if isinstance(turn, UserTurn) and turns and isinstance(last := turns[-1], UserTurn):
+            turns[-1] = replace(last, text=f"{last.text}\n\n{turn.text}")
+        else:
+            turns.append(turn)
+    return Prompt(
+        system=f"{prompt.system}\n\n{_guide(prompt.tools)}".lstrip(),
+        turns=tuple(turns),
+        output_cap=prompt.output_cap,
+        schema=_step_schema(prompt.tools, prompt.schema, prompt.must_answer),
+    )
+
+
+def read(answer: Answer, prompt: Prompt) -> Answer:
+    """The answer to a translated prompt, as a model with native tools would have given it."""
+    if answer.finish != "stop":
+        return answer
+    step = _parse(answer.text)
+    if isinstance(step, dict):
+        step = step.get("next", step)
+    if isinstance(step, dict) and isinstance(step.get("tool"), str):
+        arguments = _dump(step.get("arguments", {}))
+        call = ToolCall(f"call_{len(prompt.turns)}", step["tool"], arguments)
+        return Answer(tool_calls=(call,), usage=answer.usage)
+    if isinstance(step, dict) and "answer" in step:
+        value = step["answer"]
+        return Answer(value if isinstance(value, str) else _dump(value), usage=answer.usage)
+    return answer
+
+
+@by_identity
+def _guide(tools: tuple[ToolSpec, ...]) -> str:
+    lines = [f"- {t.name}: {t.description} Arguments: {_dump(t.parameters)}" for t in tools]
+    return _GUIDE.format(tools="\n".join(lines))
+
+
+@by_identity
+def _step_schema(
+    tools: tuple[ToolSpec, ...], output: JsonSchema | None, must_answer: bool
+) -> JsonSchema:
+    definitions: JsonSchema = {}
+
+    def embed(schema: JsonSchema, prefix: str) -> JsonSchema:
+        """Definitions move to the top, under names that no other tool's can have."""
+
+        def rename(node: JsonSchema) -> JsonSchema:
+            if "$ref" in node:
+                node["$ref"] = node["$ref"].replace("#/$defs/", f"#/$defs/{prefix}")
+            return node
+
+        copy = rewrite(schema, rename)
+        definitions.update({prefix + name: part for name, part in copy.pop("$defs", {}).items()})
+        return copy
+
+    steps = [
+        _object(
+            tool={"type": "string", "const": tool.name},
+            arguments=embed(tool.parameters, f"tool{number}_"),
+        )
+        for number, tool in enumerate(() if must_answer else tools)
+    ]
+    steps.append(_object(answer=embed(output, "answer_") if output else {"type": "string"}))
+    schema = _object(next={"anyOf": steps} if len(steps) > 1 else steps[0])
+    return schema | {"$defs": definitions} if definitions else schema
+
+
+def _object(**properties: JsonSchema) -> JsonSchema:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+def _as_written(answer: Answer, *, typed: bool) -> str:
+    if not answer.tool_calls:
+        return f'{{"next": {{"answer": {answer.text if typed else _dump(answer.text)}}}}}'
+    return "\n".join(
+        f'{{"next": {{"tool": {_dump(call.name)}, "arguments": {call.arguments}}}}}'
+        for call in answer.tool_calls
+    )
+
+
+def _parse(text: str) -> Any:
+    import json_repair  # for servers that ignore the schema
+
+    try:
+        return json_repair.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _dump(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,187 @@
+"""A model's definition, and what can be known about it without calling it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from retinue.cost.prices import Listing, Price, Tariff, look_up
+from retinue.models import json_tools, settings
+from retinue.models.endpoint import check_url, find_url, public_url
+from retinue.models.providers import COMPATIBLE, PROVIDERS, split_name
+from retinue.models.wires import Wire, wire_for
+from retinue.protocol.chat import Prompt
+from retinue.protocol.checks import require_amount, require_count
+from retinue.protocol.errors import ConfigError
+
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_HEADER_VALUE = re.compile(r"[!-~]+")
+
+
+@dataclass(frozen=True, slots=True)
+class Rate:
+    """The most requests and tokens that a model may be sent in a minute."""
+
+    requests: int | None = None
+    tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.requests is not None:
+            require_count("Rate.requests", self.requests)
+        if self.tokens is not None:
+            require_count("Rate.tokens", self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """What the definition, the provider table and the price list say of a model together."""
+
+    tariff: Tariff | None
+    """None for a model with no known price."""
+    context_window: int | None
+    max_output_tokens: int | None
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model and the way to reach it.
+
+    A known prefix, as in "anthropic:claude-sonnet-4-5", picks the endpoint, the wire format and
+    the key variable. Any other name needs `base_url`, and speaks Chat Completions.
+    """
+
+    name: str
+    _: KW_ONLY
+    base_url: str | None = field(default=None, repr=False)  # it may hold a password
+    price: Price | None = None
+    context_window: int | None = None
+    max_concurrency: int = 64
+    retries: int = 2
+    """Attempts after the first."""
+    timeout: float = 300
+    """Seconds for one attempt, from connecting to the last byte."""
+    api_key_env: str | None = None
+    """The name of the environment variable that holds the key."""
+    max_output_tokens: int | None = None
+    """The largest output cap that the model accepts."""
+    settings: Mapping[str, Any] | None = field(default=None, hash=False)
+    """More fields for the request body, such as `temperature` and `reasoning_effort`."""
+    rate: Rate | None = None
+    fallback: Model | str | None = None
+    native_tools: bool = True
+    """False offers tools through a JSON schema, for a server that has no tool calls."""
+
+    def __post_init__(self) -> None:
+        self._check_address()
+        require_count("Model.max_concurrency", self.max_concurrency)
+        require_count("Model.retries", self.retries, least=0)
+        require_amount("Model.timeout", self.timeout, zero=False)
+        if self.context_window is not None:
+            require_count("Model.context_window", self.context_window)
+        if self.max_output_tokens is not None:
+            require_count("Model.max_output_tokens", self.max_output_tokens)
+        if not isinstance(self.price, Price | None):
+            raise ConfigError(f"Model.price must be a Price(input=, output=), not {self.price!r}.")
+        if not isinstance(self.rate, Rate | None):
+            raise ConfigError(f"Model.rate must be a Rate(requests=, tokens=), not {self.rate!r}.")
+        if not isinstance(self.native_tools, bool):
+            raise ConfigError(f"Model.native_tools must be a bool, not {self.native_tools!r}.")
+        if self.api_key_env is not None and not (
+            isinstance(self.api_key_env, str) and _VARIABLE.fullmatch(self.api_key_env)
+        ):
+            raise ConfigError("Model.api_key_env must be the name of a variable, not the key.")
+        if self.settings is not None:
+            copy = settings.checked(self.settings, priced=self.price is not None)
+            object.__setattr__(self, "settings", copy)
+        if self.fallback is not None:
+            object.__setattr__(self, "fallback", Model.of(self.fallback))
+
+    def _check_address(self) -> None:
+        name = self.name
+        if not (isinstance(name, str) and name.isprintable() and split_name(name)[1].strip()):
+            raise ConfigError(f"A model needs a name such as 'openai:gpt-5-mini', not {name!r}.")
+        if self.base_url is not None:
+            check_url("Model.base_url", self.base_url)
+        elif split_name(name)[0] is COMPATIBLE:
+            prefixes = ", ".join(f"{prefix}:" for prefix in PROVIDERS)
+            raise ConfigError(
+                f"Nothing says where the model {name!r} is served. Start its name with one of "
+                f"{prefixes} or give Model({name!r}, base_url='http://localhost:8000/v1')."
+            )
+
+    @staticmethod
+    def of(value: Model | str) -> Model:
+        if isinstance(value, Model):
+            return value
+        if isinstance(value, str):
+            return Model(value)
+        raise ConfigError(f"A model must be a name or a Model, not {type(value).__name__}.")
+
+    def chain(self) -> tuple[Model, ...]:
+        """This model, then its fallbacks in the order that they take over."""
+        return (self,) if self.fallback is None else (self, *Model.of(self.fallback).chain())
+
+    @property
+    def identity(self) -> str:
+        """The name, and the endpoint if one was given. It holds no secret."""
+        return f"{self.name}@{public_url(self.base_url)}" if self.base_url else self.name
+
+    def resolved(self) -> Facts:
+        provider, name = split_name(self.name)
+        listing = Listing()
+        if provider.listed_as and (self.price is None or self.context_window is None):
+            listing = look_up(provider.listed_as, name)
+        tariff = listing.tariff
+        if self.price is not None:
+            tariff = _tariff(self.price, "given", provider.write_factor)
+        elif provider.free:
+            tariff = _tariff(Price(0, 0), "free", 1)
+        return Facts(
+            tariff,
+            self.context_window or listing.context_window,
+            self.max_output_tokens or provider.max_output_tokens,
+        )
+
+    def api_key(self) -> str | None:
+        """The key, after checking that the environment holds all that a request will need."""
+        provider, _ = split_name(self.name)
+        if provider.url_env:
+            find_url(provider, self.base_url)
+        variable = self.api_key_env or provider.key_env
+        if variable is None:
+            return None
+        key = os.environ.get(variable, "").strip()
+        # Some keys look like names, and one may have been given in place of its variable.
+        shown = variable if variable.isupper() or len(variable) < 24 else f"{variable[:4]}…"
+        if not key:
+            raise ConfigError(f"The model {self.name} needs a key: set the variable {shown}.")
+        if not _HEADER_VALUE.fullmatch(key):
+            raise ConfigError(
+                f"The key in {shown} has a space, a line break or a non-ASCII character in it."
+            )
+        return key
+
+    def prompt_bytes(self, prompt: Prompt) -> int:
+        """The UTF-8 size of everything in a request that could be billed as input."""
+        return self._wire.size(self._as_sent(prompt))
+
+    def input_bound(self, prompt: Prompt) -> int:
+        """The most input tokens that a request can be billed: no token is under a byte."""
+        wire, sent = self._wire, self._as_sent(prompt)
+        return wire.size(sent) + wire.hidden_tokens(sent)
+
+    @property
+    def _wire(self) -> Wire:
+        return wire_for(self.name, self.identity)
+
+    def _as_sent(self, prompt: Prompt) -> Prompt:
+        return prompt if self.native_tools else json_tools.translate(prompt)
+
+
+@lru_cache(maxsize=1024)
+def _tariff(price: Price, source: str, write_factor: float) -> Tariff:
+    return Tariff.of(price, source=source, write_factor=write_factor)

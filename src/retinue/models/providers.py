@@ -1,0 +1,164 @@
+"""Every known provider and its quirks, in one table.
+
+Sources: the official SDKs (openai 3.76, anthropic 2.25), the providers' guides, and the adapters
+of pydantic-ai 2.82, which record what the live services do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Provider:
+    wire: Literal["completions", "responses", "messages"] = "completions"
+    url: str | None = None
+    url_env: str | None = None
+    """The variable that holds the endpoint, where every customer has their own."""
+    root: str = ""
+    """The end of the base path, added where the provider's own tools leave it out."""
+    key_env: str | None = None
+    key_header: str = "authorization"
+    listed_as: str | None = None
+    """The provider's id in genai-prices."""
+    free: bool = False
+    write_factor: float = 1
+    """The price of a cache write over that of input, for a given price that names none."""
+
+    cap_field: str = "max_tokens"
+    max_output_tokens: int | None = 8192
+    """A cap that the provider's current models accept."""
+    effort_field: str = "reasoning_effort"
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Body fields that settings may replace."""
+    schemas: Literal["grammar", "plain", "openai", "anthropic", "json_only"] = "grammar"
+    """How an output schema is adapted: see `schemas.py`."""
+    schema_with_tools: bool = True
+    """False where an output schema beside tools is refused, or stops them from being called."""
+    cache_marks: str | None = None
+    """A pattern for the names of models that take cache breakpoints."""
+    turn_placeholder: Mapping[str, Any] = field(default_factory=dict)
+    call_placeholder: Mapping[str, Any] = field(default_factory=dict)
+    """These two stand in for opaque fields, in a turn with tool calls that has none."""
+
+    # Allowances for input tokens that are billed but never appear in the request.
+    template_tokens: int = 80
+    message_tokens: int = 8
+    tool_tokens: int = 1000  # Anthropic's is the largest published tool prompt, at 804
+    schema_tokens: int = 0
+
+
+COMPATIBLE = Provider(max_output_tokens=None)
+"""A bare name with a base URL. A server that dislikes `max_tokens` says so, but one that does
+not know `max_completion_tokens` ignores it, and then nothing caps the answer."""
+
+PROVIDERS = {
+    # Responses, because newer models refuse tools with reasoning on Chat Completions
+    # (pydantic-ai profiles/openai.py). Without a tier, a project's setting may pick a dearer
+    # one, and breakpoints begin with gpt-5.6 (openai types/responses/response_create_params.py).
+    "openai": Provider(
+        wire="responses",
+        url="https://api.openai.com/v1",
+        key_env="OPENAI_API_KEY",
+        listed_as="openai",
+        write_factor=1.25,
+        cap_field="max_output_tokens",
+        max_output_tokens=16_384,
+        effort_field="reasoning.effort",
+        defaults={"service_tier": "default"},
+        schemas="openai",
+        cache_marks=r"gpt-(5\.[6-9]|[6-9])",
+        template_tokens=120,
+        schema_tokens=50,
+    ),
+    # The name is a deployment's. Variables and header: openai lib/azure.py.
+    "azure": Provider(
+        wire="responses",
+        url_env="AZURE_OPENAI_ENDPOINT",
+        root="/openai/v1",
+        key_env="AZURE_OPENAI_API_KEY",
+        key_header="api-key",
+        listed_as="azure",
+        write_factor=1.25,
+        cap_field="max_output_tokens",
+        max_output_tokens=16_384,
+        effort_field="reasoning.effort",
+        schemas="openai",
+        template_tokens=120,
+        schema_tokens=50,
+    ),
+    # anthropic types/message_create_params.py. Tools and structured output each add a hidden
+    # system prompt (the guides to tool use and to structured outputs).
+    "anthropic": Provider(
+        wire="messages",
+        url="https://api.anthropic.com/v1",
+        root="/v1",
+        key_env="ANTHROPIC_API_KEY",
+        listed_as="anthropic",
+        write_factor=1.25,
+        max_output_tokens=16_384,
+        effort_field="output_config.effort",
+        schemas="anthropic",
+        cache_marks="",
+        template_tokens=120,
+        schema_tokens=500,
+    ),
+    # Thinking shows only in `total_tokens` (pydantic-ai providers/openai.py). Each step's first
+    # call needs its thought signature back, or the placeholder (pydantic-ai models/google.py).
+    "gemini": Provider(
+        url="https://generativelanguage.googleapis.com/v1beta/openai",
+        key_env="GEMINI_API_KEY",
+        listed_as="google",
+        schemas="plain",
+        schema_with_tools=False,
+        call_placeholder={
+            "extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}
+        },
+        schema_tokens=50,
+    ),
+    # No JSON Schema output, and `reasoning_content` must go back beside tool calls
+    # (pydantic-ai providers/deepseek.py).
+    "deepseek": Provider(
+        url="https://api.deepseek.com",
+        key_env="DEEPSEEK_API_KEY",
+        listed_as="deepseek",
+        schemas="json_only",
+        schema_with_tools=False,
+        turn_placeholder={"reasoning_content": ""},
+        template_tokens=200,
+        schema_tokens=50,
+    ),
+    # Any model may be behind it, so it gets the largest allowances. `reasoning_details` goes
+    # back (the guides to reasoning tokens and to prompt caching).
+    "openrouter": Provider(
+        url="https://openrouter.ai/api/v1",
+        key_env="OPENROUTER_API_KEY",
+        listed_as="openrouter",
+        write_factor=1.25,
+        effort_field="reasoning.effort",
+        schemas="openai",
+        schema_with_tools=False,
+        cache_marks="anthropic/",
+        template_tokens=800,
+        schema_tokens=500,
+    ),
+    # Ignores `max_completion_tokens` (pydantic-ai providers/ollama.py). A model's template may
+    # hold a long system prompt of its own.
+    "ollama": Provider(
+        url="http://127.0.0.1:11434/v1",
+        root="/v1",
+        free=True,
+        schema_with_tools=False,
+        template_tokens=800,
+    ),
+}
+
+
+def split_name(name: str) -> tuple[Provider, str]:
+    """The provider, and the name that it knows the model by."""
+    prefix, colon, rest = name.partition(":")
+    if colon and prefix in PROVIDERS:
+        return PROVIDERS[prefix], rest
+    return COMPATIBLE, name

@@ -1,0 +1,138 @@
+"""HTTP for model requests. Importing this module imports httpx and aiohttp."""
+
+from __future__ import annotations
+
+import base64
+import os
+import urllib.request
+from dataclasses import dataclass
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+import aiohttp
+import httpx
+from httpx_aiohttp import AiohttpTransport
+
+from retinue.models.endpoint import public_url
+from retinue.models.failures import Failure
+from retinue.models.providers import Provider
+from retinue.protocol.errors import describe
+
+ERRORS = (httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+_CONNECT_SECONDS = 10
+# Servers commonly drop an idle connection after five seconds. A request that met such a drop
+# could not be told from one that was billed.
+_LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=4)
+_HEADERS = {
+    "content-type": "application/json",
+    "accept-encoding": "identity",
+    "user-agent": "retinue",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """All of a request that is the same every time."""
+
+    transport: AiohttpTransport
+    url: httpx.URL
+    headers: httpx.Headers
+
+    def request(self, body: bytes, timeout: float) -> httpx.Request:
+        # Connecting gives up first, so that a server that cannot be reached costs nothing.
+        extensions = {"timeout": {"connect": min(_CONNECT_SECONDS, timeout * 0.8)}}
+        return httpx.Request(
+            "POST", self.url, headers=self.headers, content=body, extensions=extensions
+        )
+
+
+class Connections:
+    """A pool with no limit for each proxy in use.
+
+    Requests go straight to httpx's transport layer. Its client would add cookies, redirects and
+    a log line with the URL, none of which is wanted here.
+    """
+
+    def __init__(self) -> None:
+        self._transports: dict[str | None, AiohttpTransport] = {}
+
+    def route(
+        self, provider: Provider, base_url: str, path: str, key: str | None, more: dict[str, str]
+    ) -> Route:
+        base, query = public_url(base_url), urlsplit(base_url).query
+        if not base.endswith(provider.root):
+            base += provider.root
+        headers = _HEADERS | more
+        if basic := _basic_credentials(base_url):
+            headers["authorization"] = f"Basic {basic}"
+        if key is not None:
+            is_bearer = provider.key_header == "authorization"
+            headers[provider.key_header] = f"Bearer {key}" if is_bearer else key
+        try:
+            url = httpx.URL(f"{base}{path}?{query}" if query else base + path)
+            return Route(self._transport(_proxy_for(base)), url, httpx.Headers(headers))
+        except (ValueError, OSError, httpx.InvalidURL) as error:
+            cause = f"has an unusable URL, proxy or certificate file: {describe(error)}"
+            raise Failure(cause, "rejected", maybe_billed=False) from None
+
+    async def aclose(self) -> None:
+        transports, self._transports = self._transports, {}
+        for transport in transports.values():
+            await transport.aclose()
+
+    def _transport(self, proxy: str | None) -> AiohttpTransport:
+        if proxy not in self._transports:
+            if proxy and not proxy.startswith(("http://", "https://")):
+                raise ValueError("only http and https proxies are supported")
+            self._transports[proxy] = AiohttpTransport(
+                limits=_LIMITS, proxy=httpx.Proxy(proxy) if proxy else None
+            )
+        return self._transports[proxy]
+
+
+def failure(error: BaseException) -> Failure:
+    # httpx-aiohttp calls a dropped line a ConnectError too, so only aiohttp's own error can tell
+    # whether the request was sent.
+    cause = error.__cause__ or error if isinstance(error, httpx.HTTPError) else error
+    if isinstance(cause, aiohttp.ClientSSLError):
+        return Failure(f"failed the TLS handshake: {cause.os_error}", "rejected", False)
+    if isinstance(cause, aiohttp.ClientConnectorError):
+        number = cause.os_error.errno or 0
+        reason = os.strerror(number) if number > 0 else cause.os_error
+        through = " through its proxy" * isinstance(cause, aiohttp.ClientProxyConnectionError)
+        return Failure(f"cannot be reached{through}: {reason}", maybe_billed=False)
+    if isinstance(cause, aiohttp.ConnectionTimeoutError):
+        return Failure("cannot be reached: connecting timed out", maybe_billed=False)
+    if isinstance(cause, aiohttp.ClientHttpProxyError):
+        reason = f"cannot be reached: the proxy answered {cause.status}"
+        return Failure(reason, "transient" if cause.status >= 500 else "rejected", False)
+    if isinstance(cause, aiohttp.InvalidURL):
+        return Failure("has an unusable URL", "rejected", maybe_billed=False)
+    if isinstance(cause, aiohttp.ClientResponseError):
+        return Failure("did not answer in HTTP")
+    return Failure("dropped the connection before the answer was complete")
+
+
+def secrets(base_url: str, key: str | None) -> list[str]:
+    """What a server might quote back that must not reach a message, longest first."""
+    parts = urlsplit(base_url)
+    secret = parts.password or parts.username or ""
+    found = {key or "", secret, unquote(secret), parts.query, _basic_credentials(base_url)}
+    found |= {value for _, value in parse_qsl(parts.query) if len(value) >= 8}
+    return sorted(filter(None, found), key=len, reverse=True)
+
+
+def _basic_credentials(url: str) -> str:
+    parts = urlsplit(url)
+    if not (parts.username or parts.password):
+        return ""
+    pair = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
+    return base64.b64encode(pair.encode()).decode()
+
+
+def _proxy_for(url: str) -> str | None:
+    parts, proxies = urlsplit(url), urllib.request.getproxies()
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    if not proxy or urllib.request.proxy_bypass(parts.netloc):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"

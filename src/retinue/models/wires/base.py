@@ -1,0 +1,260 @@
+"""What the wire formats share: sizes, opaque fields, cache marks and the rules for usage."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, TypeAlias
+
+from retinue.models.memo import by_identity
+from retinue.models.providers import Provider
+from retinue.models.settings import body_fields
+from retinue.protocol.chat import (
+    Answer,
+    JsonSchema,
+    Prompt,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+    Usage,
+    UserTurn,
+)
+
+Json: TypeAlias = dict[str, Any]
+Finish: TypeAlias = Literal["stop", "length", "refusal", "context"]
+
+_MAX_TOKENS = 10**9
+_PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+class ReportedError(Exception):
+    """An error inside a response whose status was 200."""
+
+    def __init__(self, error: object) -> None:
+        self.error = error
+
+
+@dataclass(slots=True)
+class Reply:
+    """A response as a wire format read it, before the rules that hold for all of them."""
+
+    text: str
+    finish: Finish
+    usage: Usage | None
+    calls: list[ToolCall] = field(default_factory=list)
+    opaque: Any = None
+
+
+class Stream(ABC):
+    """Gathers events into the body that the request would have had without streaming."""
+
+    @abstractmethod
+    def add(self, event: Json) -> str | None:
+        """Returns any text that the event adds to the answer."""
+
+    @abstractmethod
+    def whole(self) -> Json | None:
+        """None if the stream ended before the answer did."""
+
+
+class Wire(ABC):
+    """One model's wire format. It keeps nothing from one request to the next."""
+
+    path: ClassVar[str]
+    stream: ClassVar[type[Stream]]
+
+    def __init__(self, provider: Provider, name: str, identity: str) -> None:
+        self.provider = provider
+        self.name = name
+        self.identity = identity
+        marks = provider.cache_marks
+        self.marks_cache = marks is not None and re.match(marks, name) is not None
+
+    @abstractmethod
+    def write(self, body: Json, prompt: Prompt) -> None:
+        """Adds the conversation, the tools and the output format to a request."""
+
+    @abstractmethod
+    def write_answer(self, answer: Answer) -> list[Json]:
+        """An earlier turn of the model, as it goes back."""
+
+    @abstractmethod
+    def write_tool(self, tool: ToolSpec) -> Json: ...
+
+    @abstractmethod
+    def write_format(self, schema: JsonSchema) -> Json | None: ...
+
+    @abstractmethod
+    def read(self, body: Json) -> Reply: ...
+
+    def headers(self, settings: Mapping[str, Any] | None) -> tuple[tuple[str, str], ...]:
+        return ()
+
+    def request(self, prompt: Prompt, settings: Mapping[str, Any] | None, *, stream: bool) -> Json:
+        body = body_fields(settings, self.provider)
+        body["model"] = self.name
+        body[self.provider.cap_field] = prompt.output_cap
+        if stream:
+            body["stream"] = True
+        self.write(body, prompt)
+        return body
+
+    def answer(self, body: Json, prompt: Prompt) -> Answer:
+        if body.get("error"):
+            raise ReportedError(body["error"])
+        reply = self.read(body)
+        if not isinstance(reply.text, str):
+            raise TypeError("the answer is not text")
+        usage = reply.usage
+        if usage and not usage.output_tokens and (reply.text or reply.calls):
+            usage = None
+        if reply.finish != "stop":  # a call that was cut off must never run
+            return Answer(reply.text, (), reply.finish, usage)
+        calls = _with_ids(reply.calls, len(prompt.turns)) if reply.calls else ()
+        opaque = None
+        if reply.opaque:
+            opaque = {
+                "model": self.identity,
+                "calls": [call.id for call in calls],
+                "tokens": usage.output_tokens if usage else prompt.output_cap,
+                "data": reply.opaque,
+            }
+        return Answer(reply.text, calls, "stop", usage, opaque)
+
+    def opaque(self, answer: Answer) -> Any:
+        """What the provider needs back, unless another model wrote it or the calls changed."""
+        kept = answer.opaque
+        if kept is None or kept.get("model") != self.identity:
+            return None
+        return kept["data"] if kept["calls"] == [call.id for call in answer.tool_calls] else None
+
+    def tools(self, prompt: Prompt) -> list[Json]:
+        return _written_tools(self, prompt.tools)[0]
+
+    def output_format(self, prompt: Prompt) -> Json | None:
+        return self._format(prompt)[0]
+
+    def size(self, prompt: Prompt) -> int:
+        total = _utf8_size(prompt.system) + self._format(prompt)[1]
+        if prompt.tools:
+            total += _written_tools(self, prompt.tools)[1]
+        for turn in prompt.turns:
+            if isinstance(turn, Answer) and (turn.tool_calls or self.opaque(turn)):
+                total += _json_size(self.write_answer(turn))
+            elif isinstance(turn, ToolResult):
+                total += _utf8_size(turn.text) + _utf8_size(turn.call_id)
+            else:
+                total += _utf8_size(turn.text)
+        return total
+
+    def hidden_tokens(self, prompt: Prompt) -> int:
+        provider = self.provider
+        messages = len(prompt.turns) + bool(prompt.system)
+        total = provider.template_tokens + provider.message_tokens * messages
+        if prompt.tools:
+            total += provider.tool_tokens
+        if provider.schema_tokens and self.output_format(prompt):
+            total += provider.schema_tokens
+        for turn in prompt.turns:
+            # A short signature can stand for long reasoning, but for no more than was written.
+            if isinstance(turn, Answer) and turn.opaque and self.opaque(turn):
+                total += turn.opaque["tokens"]
+        return total
+
+    def shared_turn(self, prompt: Prompt) -> UserTurn | None:
+        """The one turn whose shared prefix gets a breakpoint, since a request may have four."""
+        if self.marks_cache:
+            for turn in reversed(prompt.turns):
+                if isinstance(turn, UserTurn) and turn.text[: turn.shared_prefix].strip():
+                    return turn
+        return None
+
+    def _format(self, prompt: Prompt) -> tuple[Json | None, int]:
+        if prompt.schema is None or (prompt.tools and not self.provider.schema_with_tools):
+            return None, 0
+        return _written_format(self, prompt.schema)
+
+
+def split_shared(turn: UserTurn) -> list[str]:
+    """The shared prefix, then the rest, unless that is blank: providers refuse a blank part."""
+    rest = turn.text[turn.shared_prefix :]
+    return [turn.text[: turn.shared_prefix], rest] if rest.strip() else [turn.text]
+
+
+def portable_id(call_id: str) -> str:
+    """A call's id in a form that strict providers accept, whichever model made it up."""
+    if _PORTABLE_ID.fullmatch(call_id):
+        return call_id
+    return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[: min(len(call_id) + 8, 24)]
+
+
+def count_usage(input_: Any, output: Any, read: Any = None, write: Any = None) -> Usage | None:
+    """None for counts that cannot be true, so that the request is charged its reservation."""
+    read, write = read or 0, write or 0
+    for count in (input_, output, read, write):
+        if type(count) is not int or not 0 <= count <= _MAX_TOKENS:
+            return None
+    if input_ == 0 or read + write > input_:
+        return None
+    return Usage(input_, output, read, write)
+
+
+def openai_usage(usage: Any, input_name: str, output_name: str) -> Usage | None:
+    """The two OpenAI formats differ only in what they call input and output."""
+    try:
+        input_, output = usage[input_name], usage[output_name]
+        cache = usage.get(f"{input_name}_details") or {}
+        reasoning = (usage.get(f"{output_name}_details") or {}).get("reasoning_tokens") or 0
+        if output < 0:
+            return None
+        # Some servers count reasoning apart from the output, and some only in the total.
+        if reasoning > output:
+            output += reasoning
+        output = max(output, (usage.get("total_tokens") or 0) - input_)
+        read = cache.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")
+        return count_usage(input_, output, read, cache.get("cache_write_tokens"))
+    except (AttributeError, KeyError, TypeError):
+        return None
+
+
+def arguments_text(arguments: object) -> str:
+    """Some servers send an object, and some send nothing for a tool with no parameters."""
+    if isinstance(arguments, str):
+        return arguments or "{}"
+    return json.dumps({} if arguments is None else arguments, ensure_ascii=False)
+
+
+def _with_ids(calls: list[ToolCall], turn: int) -> tuple[ToolCall, ...]:
+    """Results are matched to calls by id, and some servers leave ids out or repeat them."""
+    found: dict[str, ToolCall] = {}
+    for number, call in enumerate(calls):
+        if not isinstance(call.name, str):
+            raise TypeError("a tool call has no name")
+        if not call.id or not isinstance(call.id, str) or call.id in found:
+            call = ToolCall(f"call_{turn}_{number}", call.name, call.arguments)
+        found[call.id] = call
+    return tuple(found.values())
+
+
+@by_identity
+def _written_tools(wire: Wire, tools: tuple[ToolSpec, ...]) -> tuple[list[Json], int]:
+    written = [wire.write_tool(tool) for tool in tools]
+    return written, _json_size(written)
+
+
+@by_identity
+def _written_format(wire: Wire, schema: JsonSchema) -> tuple[Json | None, int]:
+    written = wire.write_format(schema)
+    return written, _json_size(written) if written else 0
+
+
+def _utf8_size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
+
+
+def _json_size(value: object) -> int:
+    return _utf8_size(json.dumps(value, ensure_ascii=False))

@@ -1,0 +1,207 @@
+"""OpenAI Chat Completions, and the many servers that imitate it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from retinue.models import schemas
+from retinue.models.wires.base import (
+    Finish,
+    Json,
+    Reply,
+    ReportedError,
+    Stream,
+    Wire,
+    arguments_text,
+    openai_usage,
+    split_shared,
+)
+from retinue.protocol.chat import Answer, JsonSchema, Prompt, ToolCall, ToolResult, ToolSpec
+
+_FINISH: dict[str, Finish] = {
+    "length": "length",
+    "content_filter": "refusal",
+    "model_length": "context",
+}
+_BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
+_OPAQUE = ("reasoning_content", "reasoning_details")
+
+
+class CompletionsStream(Stream):
+    def __init__(self) -> None:
+        self.texts: dict[str, list[str]] = {"content": [], "refusal": [], "reasoning_content": []}
+        self.details: list[Json] = []
+        self.calls: list[Json] = []
+        self.call_at: dict[object, Json] = {}
+        self.finish: str | None = None
+        self.usage: object = None
+
+    def add(self, event: Json) -> str | None:
+        if event.get("error"):
+            raise ReportedError(event["error"])
+        choice = (event.get("choices") or [{}])[0]
+        delta = choice.get("delta") or {}
+        self.finish = choice.get("finish_reason") or self.finish
+        # Totals may come in every event. One that more output follows is out of date.
+        if event.get("usage") or delta.get("content") or delta.get("tool_calls"):
+            self.usage = event.get("usage")
+        for key, parts in self.texts.items():
+            if delta.get(key):
+                parts.append(delta[key])
+        for detail in delta.get("reasoning_details") or ():
+            self._add_detail(detail)
+        for part in delta.get("tool_calls") or ():
+            self._add_call(part)
+        return _text(delta.get("content"))
+
+    def whole(self) -> Json | None:
+        if self.finish is None:
+            return None
+        message: Json = {key: "".join(map(_text, parts)) for key, parts in self.texts.items()}
+        message |= {"tool_calls": self.calls, "reasoning_details": self.details}
+        choice = {"message": message, "finish_reason": self.finish}
+        return {"choices": [choice], "usage": self.usage}
+
+    def _add_call(self, part: Json) -> None:
+        call = self.call_at.get(part.get("index"))
+        # Gemini gives parallel calls one index, or none, so a new id also starts a new call.
+        if call is None or (part.get("id") and call["id"] and part["id"] != call["id"]):
+            call = {"id": None, "function": {"name": None, "arguments": ""}}
+            self.call_at[part.get("index")] = call
+            self.calls.append(call)
+        call |= {key: part[key] for key in ("id", "extra_content") if part.get(key)}
+        function = part.get("function") or {}
+        if function.get("name"):
+            call["function"]["name"] = function["name"]
+        if function.get("arguments"):
+            call["function"]["arguments"] += arguments_text(function["arguments"])
+
+    def _add_detail(self, detail: Json) -> None:
+        """OpenRouter sends a block of reasoning in pieces, and its signature last."""
+        last = self.details[-1] if self.details else {}
+        same_block = all(last.get(key) == detail.get(key) for key in ("type", "index"))
+        if not last or not same_block or "data" in detail or last.get("signature"):
+            self.details.append(detail)
+            return
+        for key, value in detail.items():
+            if value:
+                last[key] = (last.get(key) or "") + value if key in ("text", "summary") else value
+
+
+class Completions(Wire):
+    path = "/chat/completions"
+    stream = CompletionsStream
+
+    def write(self, body: Json, prompt: Prompt) -> None:
+        body["messages"] = self._messages(prompt)
+        if "stream" in body:
+            body["stream_options"] = {"include_usage": True}
+        if prompt.tools:
+            body["tools"] = self.tools(prompt)
+            if prompt.must_answer:
+                body["tool_choice"] = "none"
+        else:
+            body.pop("parallel_tool_calls", None)  # refused without tools
+        output = self.output_format(prompt)
+        # Plain JSON mode is refused unless the prompt asks for JSON too.
+        if output and (output["type"] == "json_schema" or "json" in prompt.system.lower()):
+            body["response_format"] = output
+
+    def write_answer(self, answer: Answer) -> list[Json]:
+        message: Json = {"role": "assistant", "content": answer.text}
+        kept = self.opaque(answer) or {}
+        if answer.tool_calls:
+            calls: list[Json] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in answer.tool_calls
+            ]
+            calls[0] |= self.provider.call_placeholder
+            for call, extra in zip(calls, kept.get("calls", ()), strict=False):
+                if extra:
+                    call["extra_content"] = extra
+            message |= {"content": answer.text or None, "tool_calls": calls}
+            message |= self.provider.turn_placeholder
+        message |= {key: kept[key] for key in _OPAQUE if key in kept}
+        return [message]
+
+    def write_tool(self, tool: ToolSpec) -> Json:
+        function = {
+            "name": tool.name,
+            "description": tool.description,
+            "parameters": tool.parameters,
+        }
+        return {"type": "function", "function": function}
+
+    def write_format(self, schema: JsonSchema) -> Json:
+        dialect = self.provider.schemas
+        if dialect == "json_only":
+            return {"type": "json_object"}
+        spec: Json = {"name": "answer", "schema": schema}
+        if dialect == "grammar":
+            spec["schema"] = schemas.for_grammar(schema)
+        elif dialect != "plain" and (closed := schemas.strict(schema, dialect)):
+            spec |= {"schema": closed, "strict": True}
+        return {"type": "json_schema", "json_schema": spec}
+
+    def read(self, body: Json) -> Reply:
+        choice = body["choices"][0]
+        reason = choice.get("finish_reason")
+        if choice.get("error") or reason in _BROKEN_OFF:
+            raise ReportedError(choice.get("error") or f"the answer ended with {reason!r}")
+        # Gemini adds the cause to a refusal: "content_filter: SAFETY".
+        finish = _FINISH.get(str(reason).partition(":")[0], "stop")
+        message = choice["message"] if finish == "stop" else choice.get("message") or {}
+        usage = openai_usage(body.get("usage"), "prompt_tokens", "completion_tokens")
+        if message.get("refusal"):
+            return Reply(message["refusal"], "refusal", usage)
+
+        reply = Reply(_text(message.get("content")), finish, usage)
+        reply.opaque = {key: message[key] for key in _OPAQUE if message.get(key)}
+        if calls := message.get("tool_calls"):
+            for call in calls:
+                function = call["function"]
+                arguments = arguments_text(function.get("arguments"))
+                reply.calls.append(ToolCall(call.get("id"), function["name"], arguments))
+            if any(extras := [call.get("extra_content") for call in calls]):
+                reply.opaque["calls"] = extras
+        return reply
+
+    def _messages(self, prompt: Prompt) -> list[Json]:
+        messages: list[Json] = []
+        if prompt.system:
+            system = _marked(prompt.system) if self.marks_cache else prompt.system
+            messages.append({"role": "system", "content": system})
+        shared = self.shared_turn(prompt)
+        for turn in prompt.turns:
+            if isinstance(turn, Answer):
+                messages += self.write_answer(turn)
+            elif isinstance(turn, ToolResult):
+                messages.append(
+                    {"role": "tool", "tool_call_id": turn.call_id, "content": turn.text}
+                )
+            elif turn is shared:
+                messages.append({"role": "user", "content": _marked(*split_shared(turn))})
+                shared = None
+            else:
+                messages.append({"role": "user", "content": turn.text})
+        if self.marks_cache and prompt.tools and not prompt.must_answer:
+            last = messages[-1]
+            if isinstance(last["content"], str) and last["content"].strip():
+                last["content"] = _marked(last["content"])
+        return messages
+
+
+def _marked(cached: str, *rest: str) -> list[Json]:
+    first = {"type": "text", "text": cached, "cache_control": {"type": "ephemeral"}}
+    return [first, *({"type": "text", "text": text} for text in rest)]
+
+
+def _text(content: Any) -> str:
+    """Content is a string, nothing, or on some servers a list of parts."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    return "".join(part["text"] for part in content if part["type"] == "text")

@@ -1,0 +1,191 @@
+"""Anthropic Messages."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic_core import from_json
+
+from retinue.models import schemas
+from retinue.models.wires.base import (
+    Finish,
+    Json,
+    Reply,
+    ReportedError,
+    Stream,
+    Wire,
+    arguments_text,
+    count_usage,
+    portable_id,
+    split_shared,
+)
+from retinue.protocol.chat import Answer, JsonSchema, Prompt, ToolCall, ToolResult, ToolSpec, Usage
+
+_VERSION = "2026-10-21"
+_VERSION_WITH_SAMPLING = "2023-06-01"
+_SAMPLING = frozenset({"temperature", "top_p", "top_k"})
+
+_FINISH: dict[str, Finish] = {
+    "max_tokens": "length",
+    "pause_turn": "length",
+    "refusal": "refusal",
+    "model_context_window_exceeded": "context",
+}
+_THINKING = ("thinking", "redacted_thinking")
+_DELTA_FIELDS = ("text", "thinking", "signature", "partial_json")
+_MARK = {"cache_control": {"type": "ephemeral"}}
+
+
+class MessagesStream(Stream):
+    def __init__(self) -> None:
+        self.blocks: dict[int, Json] = {}
+        self.parts: dict[tuple[int, str], list[str]] = {}
+        self.usage: Json = {}
+        self.stop_reason: str | None = None
+
+    def add(self, event: Json) -> str | None:
+        match event["type"]:
+            case "error":
+                raise ReportedError(event["error"])
+            case "message_start":
+                # Its output count is only a start, and must not pass for the total.
+                self.usage = {**(event["message"].get("usage") or {}), "output_tokens": None}
+            case "content_block_start":
+                block = self.blocks[event["index"]] = event["content_block"]
+                return str(block.get("text") or "")
+            case "content_block_delta":
+                delta = event["delta"]
+                for key in _DELTA_FIELDS:
+                    if key in delta:
+                        self.parts.setdefault((event["index"], key), []).append(delta[key])
+                return str(delta.get("text") or "")
+            case "message_delta":
+                self.stop_reason = event["delta"].get("stop_reason") or self.stop_reason
+                totals = event.get("usage") or {}  # they replace earlier counts
+                self.usage |= {key: count for key, count in totals.items() if count is not None}
+        return None
+
+    def whole(self) -> Json | None:
+        if self.stop_reason is None:
+            return None
+        for (index, key), parts in self.parts.items():
+            block, text = self.blocks[index], "".join(parts)
+            if key == "partial_json":
+                block["input"] = text
+            else:
+                block[key] = block.get(key, "") + text
+        content = list(self.blocks.values())
+        return {"content": content, "stop_reason": self.stop_reason, "usage": self.usage}
+
+
+class Messages(Wire):
+    path = "/messages"
+    stream = MessagesStream
+
+    def headers(self, settings: Mapping[str, Any] | None) -> tuple[tuple[str, str], ...]:
+        # The current version of the API refuses sampling settings on every model.
+        version = _VERSION if _SAMPLING.isdisjoint(settings or ()) else _VERSION_WITH_SAMPLING
+        return (("anthropic-version", version),)
+
+    def write(self, body: Json, prompt: Prompt) -> None:
+        if prompt.system.strip():
+            body["system"] = [_text_block(prompt.system) | _MARK]
+        body["messages"] = self._messages(prompt)
+        if prompt.tools:
+            body["tools"] = self.tools(prompt)
+            if prompt.must_answer:
+                body["tool_choice"] = {"type": "none"}
+        if output := self.output_format(prompt):
+            body["output_config"] = {**body.get("output_config", {}), "format": output}
+
+    def write_answer(self, answer: Answer) -> list[Json]:
+        if blocks := self.opaque(answer):
+            return list(blocks)
+        text = [_text_block(answer.text)] if answer.text.strip() else []
+        return text + [_tool_use(call) for call in answer.tool_calls]
+
+    def write_tool(self, tool: ToolSpec) -> Json:
+        return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+
+    def write_format(self, schema: JsonSchema) -> Json | None:
+        closed = schemas.strict(schema, "anthropic")  # there is no lenient mode
+        return {"type": "json_schema", "schema": closed} if closed else None
+
+    def read(self, body: Json) -> Reply:
+        reason = body["stop_reason"]
+        reply = Reply("", _FINISH.get(reason, "stop"), _usage(body.get("usage")))
+        if reason == "schema_enforcement_failed":  # paid for, but nothing in it may be used
+            return reply
+        blocks = []
+        for block in body["content"]:
+            if block["type"] == "text":
+                reply.text += block["text"]
+                if block["text"].strip():
+                    blocks.append(_text_block(block["text"]))
+            elif block["type"] == "tool_use":
+                call = ToolCall(block["id"], block["name"], arguments_text(block.get("input")))
+                reply.calls.append(call)
+                blocks.append(_tool_use(call))
+            elif block["type"] in _THINKING:
+                blocks.append(block)
+                reply.opaque = blocks  # all of them, since their order is signed too
+        return reply
+
+    def _messages(self, prompt: Prompt) -> list[Json]:
+        messages: list[Json] = []
+        shared = self.shared_turn(prompt)
+        for turn in prompt.turns:
+            role = "user"
+            if isinstance(turn, Answer):
+                role, blocks = "assistant", self.write_answer(turn)
+            elif isinstance(turn, ToolResult):
+                blocks = [_tool_result(turn)]
+            elif turn is shared:
+                blocks = [_text_block(text) for text in split_shared(turn)]
+                blocks[0] |= _MARK
+                shared = None
+            else:
+                blocks = [_text_block(turn.text if turn.text.strip() else "(empty)")]
+            # The results of one turn's calls must all be in the very next message.
+            if messages and messages[-1]["role"] == role:
+                messages[-1]["content"] += blocks
+            elif blocks:
+                messages.append({"role": role, "content": blocks})
+        if prompt.tools and not prompt.must_answer and messages and messages[-1]["role"] == "user":
+            messages[-1]["content"][-1] |= _MARK
+        return messages
+
+
+def _text_block(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def _tool_use(call: ToolCall) -> Json:
+    try:
+        arguments = from_json(call.arguments, allow_inf_nan=False)
+    except ValueError:
+        arguments = None
+    if not isinstance(arguments, dict):
+        arguments = {"invalid_json": call.arguments}
+    return {"type": "tool_use", "id": portable_id(call.id), "name": call.name, "input": arguments}
+
+
+def _tool_result(result: ToolResult) -> Json:
+    return {
+        "type": "tool_result",
+        "tool_use_id": portable_id(result.call_id),
+        "content": result.text or "(empty)",
+        "is_error": result.failed,
+    }
+
+
+def _usage(usage: Any) -> Usage | None:
+    """Anthropic counts cached input beside `input_tokens`, not inside it."""
+    try:
+        read = usage.get("cache_read_input_tokens") or 0
+        write = usage.get("cache_creation_input_tokens") or 0
+        total = usage["input_tokens"] + read + write
+        return count_usage(total, usage["output_tokens"], read, write)
+    except (AttributeError, KeyError, TypeError):
+        return None

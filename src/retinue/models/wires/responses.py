@@ -1,0 +1,169 @@
+"""OpenAI Responses, with nothing stored by the provider."""
+
+from __future__ import annotations
+
+import re
+
+from retinue.models import schemas
+from retinue.models.wires.base import (
+    Json,
+    Reply,
+    ReportedError,
+    Stream,
+    Wire,
+    arguments_text,
+    openai_usage,
+    portable_id,
+    split_shared,
+)
+from retinue.protocol.chat import Answer, JsonSchema, Prompt, ToolCall, ToolResult, ToolSpec
+
+_NO_REASONING = re.compile(r"(ft:|chat)?gpt-[34]|.*-chat")
+"""Models that refuse a request for encrypted reasoning."""
+
+_RETURNED_FIELDS = {
+    "reasoning": ("type", "id", "summary", "content", "encrypted_content"),
+    "message": ("type", "id", "role", "status", "content", "phase"),
+    "function_call": ("type", "id", "call_id", "name", "arguments"),
+}
+
+
+class ResponsesStream(Stream):
+    def __init__(self) -> None:
+        self.response: Json | None = None
+
+    def add(self, event: Json) -> str | None:
+        match event.get("type", "error"):
+            case "response.output_text.delta":
+                return str(event["delta"])
+            case "response.completed" | "response.incomplete" | "response.failed":
+                self.response = event["response"]
+            case "error":
+                raise ReportedError(event.get("error") or event)
+        return None
+
+    def whole(self) -> Json | None:
+        return self.response
+
+
+class Responses(Wire):
+    path = "/responses"
+    stream = ResponsesStream
+
+    def write(self, body: Json, prompt: Prompt) -> None:
+        body["input"] = self._items(prompt)
+        body["store"] = False
+        if not _NO_REASONING.match(self.name):
+            body["include"] = ["reasoning.encrypted_content"]
+        if prompt.tools:
+            body["tools"] = self.tools(prompt)
+            if prompt.must_answer:
+                body["tool_choice"] = "none"
+        if output := self.output_format(prompt):
+            body["text"] = {**body.get("text", {}), "format": output}
+
+    def write_answer(self, answer: Answer) -> list[Json]:
+        if items := self.opaque(answer):
+            return list(items)
+        text = [_message("assistant", answer.text)] if answer.text else []
+        return text + [
+            {
+                "type": "function_call",
+                "call_id": portable_id(call.id),
+                "name": call.name,
+                "arguments": call.arguments,
+            }
+            for call in answer.tool_calls
+        ]
+
+    def write_tool(self, tool: ToolSpec) -> Json:
+        return {
+            "type": "function",
+            "name": tool.name,
+            "description": tool.description,
+            "parameters": tool.parameters,
+            "strict": False,  # strict mode would make optional parameters required
+        }
+
+    def write_format(self, schema: JsonSchema) -> Json:
+        closed = schemas.strict(schema, "openai")
+        strict = closed is not None
+        return {
+            "type": "json_schema",
+            "name": "answer",
+            "schema": closed or schema,
+            "strict": strict,
+        }
+
+    def read(self, body: Json) -> Reply:
+        reply = Reply("", "stop", openai_usage(body.get("usage"), "input_tokens", "output_tokens"))
+        status = body.get("status") or "completed"
+        if status == "incomplete":
+            reason = (body.get("incomplete_details") or {}).get("reason")
+            reply.finish = "refusal" if reason == "content_filter" else "length"
+        elif status != "completed":
+            raise ReportedError(f"the response ended as {status!r}")
+
+        output = body["output"]
+        messages = [item for item in output if item["type"] == "message"]
+        # Remarks on the way to an answer are not a part of it.
+        final = [item for item in messages if item.get("phase") != "commentary"]
+        for part in (part for item in final or messages for part in item["content"]):
+            if part["type"] == "refusal":
+                return Reply(part["refusal"], "refusal", reply.usage)
+            reply.text += part["text"]
+        reply.calls = [
+            ToolCall(item["call_id"], item["name"], arguments_text(item.get("arguments")))
+            for item in output
+            if item["type"] == "function_call"
+        ]
+        # Reasoning is refused unless the item that followed it comes back too.
+        if (messages or reply.calls) and any(
+            item.get("encrypted_content") or item.get("phase") for item in output
+        ):
+            reply.opaque = [_returned(item) for item in output if _can_return(item)]
+        return reply
+
+    def _items(self, prompt: Prompt) -> list[Json]:
+        """The provider itself puts a cache breakpoint on the last turn."""
+        items: list[Json] = []
+        if prompt.system:
+            system = _marked(prompt.system) if self.marks_cache else prompt.system
+            items.append(_message("system", system))
+        shared = self.shared_turn(prompt)
+        for turn in prompt.turns:
+            if isinstance(turn, Answer):
+                items += self.write_answer(turn)
+            elif isinstance(turn, ToolResult):
+                call_id = portable_id(turn.call_id)
+                items.append(
+                    {"type": "function_call_output", "call_id": call_id, "output": turn.text}
+                )
+            elif turn is shared:
+                items.append(_message("user", _marked(*split_shared(turn))))
+                shared = None
+            else:
+                items.append(_message("user", turn.text))
+        return items
+
+
+def _message(role: str, content: str | list[Json]) -> Json:
+    return {"type": "message", "role": role, "content": content}
+
+
+def _marked(cached: str, *rest: str) -> list[Json]:
+    first = {"type": "input_text", "text": cached, "prompt_cache_breakpoint": {"mode": "explicit"}}
+    return [first, *({"type": "input_text", "text": text} for text in rest)]
+
+
+def _can_return(item: Json) -> bool:
+    if item["type"] == "reasoning":  # with nothing stored, an id alone refers to nothing
+        return bool(item.get("encrypted_content"))
+    return item["type"] in _RETURNED_FIELDS
+
+
+def _returned(item: Json) -> Json:
+    kept = {key: item[key] for key in _RETURNED_FIELDS[item["type"]] if item.get(key) is not None}
+    if "call_id" in kept:
+        kept["call_id"] = portable_id(kept["call_id"])
+    return kept
