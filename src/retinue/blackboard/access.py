@@ -1,0 +1,133 @@
+"""The blackboard as one task of one role may use it."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from retinue.blackboard.board import SEEDED_KEY, Board, Read
+from retinue.blackboard.values import Value
+from retinue.protocol.errors import BoardError
+from retinue.protocol.messages import ContextRef
+from retinue.store.journal import record
+
+READS = "reads"
+
+_KEY = re.compile(r"[^#~/@\x00-\x1f][^/@\x00-\x1f]{0,127}")
+_REQUIRED: Any = object()
+
+
+class BoardAccess:
+    """A role writes its own namespace, and reads that, its `reads` and what it was sent."""
+
+    def __init__(
+        self, board: Board, role: str, reads: Collection[str], step: str, *, replaying: bool
+    ) -> None:
+        self._board = board
+        self._role = role
+        self._readable = {role, *reads}
+        self._granted: set[tuple[str, tuple[int, ...]]] = set()
+        self._step = step
+        self._replaying = replaying
+        self._uses: Counter[str] = Counter()
+
+    async def read(self, address: str | ContextRef, default: Any = _REQUIRED) -> Any:
+        """The value at a reference, or the latest at "key", "namespace/key" or a shared name."""
+        if isinstance(address, ContextRef):
+            ref = address
+        else:
+            found = await self._pin(address, self._resolve, address)
+            if not found:
+                if default is _REQUIRED:
+                    raise BoardError(f"The blackboard has no entry {address!r} for {self._role}.")
+                return default
+            (ref,) = found
+            return self._board.codec.decode(await self._board.read(ref))
+        (value,) = await self._open([ref])
+        return self._board.codec.decode(value)
+
+    async def refs(self, namespace: str | None = None) -> dict[str, ContextRef]:
+        """The latest version of each key in a namespace, by default the role's own."""
+        namespace = namespace or self._role
+        return {ref.key: ref for ref in await self._pin(f"{namespace}/", self._list, namespace)}
+
+    async def write(self, key: str, value: Any, *, expect: int | None = None) -> ContextRef:
+        """Adds a version. With `expect`, only if that is still the latest (0 for a new key)."""
+        return await self._write(key, value, expect=expect)
+
+    async def append(self, key: str, item: Any) -> ContextRef:
+        """Adds an item to the list at `key`. Items appended at the same time are all kept."""
+        return await self._write(key, item, append=True)
+
+    def _grant(self, ref: ContextRef) -> None:
+        self._granted.add((ref.entry, ref.path))
+
+    async def _open(self, refs: Sequence[ContextRef]) -> list[Value]:
+        for ref in refs:
+            enclosing = ((ref.entry, ref.path[:depth]) for depth in range(len(ref.path) + 1))
+            if self._granted.isdisjoint(enclosing):
+                self._require_readable(ref.namespace)
+        self._note(self._next_id(str(refs[0])), refs)
+        return [await self._board.read(ref) for ref in refs]
+
+    async def _write(self, key: str, value: Any, **how: Any) -> ContextRef:
+        if isinstance(key, str) and "/" in key:
+            raise BoardError(f"{self._role} can write only its own namespace, not {key!r}.")
+        if not isinstance(key, str) or not _KEY.fullmatch(key):
+            raise BoardError(
+                f"A key is 1 to 128 characters without / or @, and does not start with # or ~: "
+                f"not {key!r}."
+            )
+        content = self._board.codec.encode(value)
+        return await self._board.write(self._role, key, content, self._next_id(f"={key}"), **how)
+
+    async def _pin(self, label: str, look_up: Any, argument: str) -> Sequence[ContextRef]:
+        """What is latest depends on timing, so a replay gets the answer of the first time."""
+        id = self._next_id(label)
+        if self._replaying and (earlier := await self._board.journal.get(Read, READS, id)):
+            return earlier.refs
+        refs: Sequence[ContextRef] = await look_up(argument)
+        self._note(id, refs)
+        return refs
+
+    async def _resolve(self, address: str) -> list[ContextRef]:
+        namespace, slash, key = address.partition("/")
+        places = [(namespace, key)] if slash else [(self._role, address)]
+        if not slash and address in self._readable:
+            places.append((address, SEEDED_KEY))
+        for namespace, key in places:
+            self._require_readable(namespace)
+            if versions := (await self._board.versions(namespace)).get(key):
+                return [versions[-1].ref]
+        return []
+
+    async def _list(self, namespace: str) -> list[ContextRef]:
+        self._require_readable(namespace)
+        versions = await self._board.versions(namespace)
+        keys = sorted((key for key in versions if not key.startswith("~")), key=natural_order)
+        return [versions[key][-1].ref for key in keys]
+
+    def _require_readable(self, namespace: str) -> None:
+        if namespace not in self._readable:
+            raise BoardError(
+                f"{self._role} may not read the namespace {namespace!r}. Add it to the role's "
+                "`reads`, or send the role a reference."
+            )
+
+    def _next_id(self, label: str) -> str:
+        # Counted for each address, so that ids do not depend on how concurrent calls interleave.
+        self._uses[label] += 1
+        return f"{self._step}:{label}:{self._uses[label]}"
+
+    def _note(self, id: str, refs: Sequence[ContextRef]) -> None:
+        read = Read(self._role, self._step, tuple(refs), time.time())
+        self._board.journal.note(record(READS, id, read))
+
+
+def natural_order(text: str) -> list[Any]:
+    """Sorts step 2 before step 10."""
+    parts = re.split(r"([0-9]+)", text)
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)]

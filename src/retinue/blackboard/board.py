@@ -1,0 +1,216 @@
+"""One run's blackboard: immutable, versioned entries in namespaces."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import time
+from collections import OrderedDict, defaultdict
+from dataclasses import dataclass, field
+
+from retinue.blackboard.values import Codec, Value, list_of
+from retinue.protocol.errors import BoardError
+from retinue.protocol.messages import ContextRef
+from retinue.store.base import Record
+from retinue.store.journal import Journal, parse, record
+
+MAX_ENTRY_BYTES = 64 * 2**20
+INLINE_BYTES = 1024
+CACHED_ENTRIES = 128
+
+TASK = "task"
+"""The namespace that holds the run's input."""
+SEEDED_KEY = "value"
+"""The one key of `task` and of each shared namespace."""
+
+
+def result_ref(namespace: str, step: str) -> ContextRef:
+    """Where a step's output goes. It is known beforehand, so finding it means the step is done."""
+    return ContextRef(namespace=namespace, key=f"#{step}")
+
+
+def working_ref(namespace: str, step: str) -> ContextRef:
+    """Where a step keeps a by-product, which `reads` does not list."""
+    return ContextRef(namespace=namespace, key=f"~{step}")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The journal's record of a write."""
+
+    namespace: str
+    key: str
+    version: int
+    step: str
+    at: float
+    size: int
+    inline: str | None
+    digest: str | None
+    """Larger content is stored under its hash, so the same content is stored once."""
+    appended: bool = False
+
+    @property
+    def ref(self) -> ContextRef:
+        return ContextRef(namespace=self.namespace, key=self.key, version=self.version)
+
+
+@dataclass(frozen=True)
+class Read:
+    """The journal's record of a read."""
+
+    role: str
+    step: str
+    refs: tuple[ContextRef, ...]
+    at: float
+
+
+@dataclass
+class _Index:
+    """What this process has seen of one namespace."""
+
+    cursor: int = 0
+    versions: dict[str, list[Entry]] = field(default_factory=dict)
+    by_step: dict[str, Entry] = field(default_factory=dict)
+    writing: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Board:
+    """Applies no access rules: a role reaches it through a `BoardAccess`."""
+
+    def __init__(self, journal: Journal, codec: Codec) -> None:
+        self.journal = journal
+        self.codec = codec
+        self._indexes: defaultdict[str, _Index] = defaultdict(_Index)
+        self._cache: OrderedDict[str, Value] = OrderedDict()
+        self._loading = asyncio.Lock()
+
+    def stage(self, ref: ContextRef, value: Value, step: str) -> list[Record]:
+        """The records that write an entry, for the caller to commit with others."""
+        return _records(ref, value, step, appended=False)
+
+    async def put(self, ref: ContextRef, value: Value, step: str) -> ContextRef:
+        """Writes an entry whose address no other step uses."""
+        await self.journal.commit(*self.stage(ref, value, step))
+        return ref
+
+    async def write(
+        self,
+        namespace: str,
+        key: str,
+        value: Value,
+        step: str,
+        *,
+        expect: int | None = None,
+        append: bool = False,
+    ) -> ContextRef:
+        """Writes the key's next version. A step that is replayed gets its first answer again."""
+        index = self._indexes[namespace]
+        async with index.writing:
+            while True:
+                await self._catch_up(namespace)
+                if step in index.by_step:
+                    return index.by_step[step].ref
+                earlier = index.versions.get(key, [])
+                if expect is not None and expect != len(earlier):
+                    raise BoardError(
+                        f"Write conflict: {namespace}/{key} is at version {len(earlier)}, "
+                        f"not {expect}. Read it again, or use append."
+                    )
+                if append and earlier and not earlier[-1].appended:
+                    raise BoardError(f"{namespace}/{key} was written whole, so cannot be appended to.")
+                ref = ContextRef(namespace=namespace, key=key, version=len(earlier) + 1)
+                if await self.journal.first(*_records(ref, value, step, append)) is None:
+                    return ref
+
+    async def read(self, ref: ContextRef) -> Value:
+        address = ref.entry
+        if address not in self._cache:
+            if ref.path:  # many tasks want parts of one large entry, so only one fetches it
+                async with self._loading:
+                    if address not in self._cache:
+                        await self._load(ref)
+            else:
+                return await self._load(ref)
+        self._cache.move_to_end(address)
+        return self._cache[address].at(ref.path)
+
+    async def read_many(self, refs: list[ContextRef]) -> list[Value]:
+        entries = await self.find(refs)
+        return [
+            Value.load(entry.inline).at(ref.path)
+            if entry and entry.inline and not entry.appended
+            else await self.read(ref)
+            for ref, entry in zip(refs, entries, strict=True)
+        ]
+
+    async def find(self, refs: list[ContextRef]) -> list[Entry | None]:
+        ids = [f"board/{ref.entry}" for ref in refs]
+        bodies = await self.journal.store.get(self.journal.space, ids)
+        return [None if body is None else parse(Entry, body) for body in bodies]
+
+    async def has(self, ref: ContextRef) -> bool:
+        return (await self.find([ref]))[0] is not None
+
+    async def versions(self, namespace: str) -> dict[str, list[Entry]]:
+        """Every version of every key in a namespace."""
+        await self._catch_up(namespace)
+        return self._indexes[namespace].versions
+
+    async def namespaces(self) -> list[str]:
+        topics = await self.journal.store.topics(self.journal.space)
+        return [topic.removeprefix("board/") for topic in topics if topic.startswith("board/")]
+
+    def remember(self, ref: ContextRef, value: Value) -> None:
+        self._cache[ref.entry] = value
+        if len(self._cache) > CACHED_ENTRIES:
+            self._cache.popitem(last=False)
+
+    async def _load(self, ref: ContextRef) -> Value:
+        (entry,) = await self.find([ref])
+        if entry is None:
+            raise BoardError(f"The blackboard has no entry {ref.entry}.")
+        if entry.appended:
+            earlier = (await self.versions(ref.namespace))[ref.key][: ref.version]
+            start = max((each.version for each in earlier if not each.appended), default=0)
+            value = list_of([await self._content(each) for each in earlier[start:]])
+        else:
+            value = await self._content(entry)
+        self.remember(ref, value)
+        return value
+
+    async def _content(self, entry: Entry) -> Value:
+        body = entry.inline
+        if body is None:
+            (body,) = await self.journal.store.get(self.journal.space, [f"blobs/{entry.digest}"])
+        if body is None:
+            raise BoardError(f"The store has lost the content of {entry.ref}.")
+        return Value.load(body)
+
+    async def _catch_up(self, namespace: str) -> None:
+        index, journal = self._indexes[namespace], self.journal
+        page = await journal.store.scan(journal.space, f"board/{namespace}", after=index.cursor)
+        for body in page.bodies:
+            entry = parse(Entry, body)
+            versions = index.versions.setdefault(entry.key, [])
+            if entry.version > len(versions):  # two readers can fetch the same page
+                versions.append(entry)
+                index.by_step[entry.step] = entry
+        index.cursor = max(index.cursor, page.cursor)
+
+
+def _records(ref: ContextRef, value: Value, step: str, appended: bool) -> list[Record]:
+    content = value.dump()
+    size = len(content)
+    if size > MAX_ENTRY_BYTES:
+        raise BoardError(
+            f"A value of {size / 2**20:.0f} MB is over the limit of {MAX_ENTRY_BYTES >> 20} MB."
+        )
+    digest = hashlib.sha256(content).hexdigest() if size > INLINE_BYTES else None
+    inline = None if digest else content.decode()
+    entry = Entry(
+        ref.namespace, ref.key, ref.version, step, time.time(), size, inline, digest, appended
+    )
+    records = [record(f"board/{ref.namespace}", f"{ref.key}@{ref.version}", entry)]
+    if digest:
+        records.append(Record("blobs", f"blobs/{digest}", content.decode()))
+    return records

@@ -1,0 +1,95 @@
+"""What a run may spend, and what it did spend."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Literal
+
+from retinue.cost.money import to_usd
+from retinue.protocol.checks import require_amount, require_count, require_name
+from retinue.protocol.errors import ConfigError
+from retinue.protocol.events import Charge
+
+DEFAULT_USD = 1
+
+
+@dataclass(frozen=True)
+class Account:
+    """A limit that all runs on one store share, which starts afresh each UTC day or month."""
+
+    name: str
+    usd: float | Decimal
+    per: Literal["day", "month"] = "month"
+
+    def __post_init__(self) -> None:
+        require_name("An account's name", self.name)
+        require_amount("Account(usd=)", self.usd)
+        if self.per not in ("day", "month"):
+            raise ConfigError(f"Account(per=) is 'day' or 'month', not {self.per!r}.")
+
+    @property
+    def space(self) -> str:
+        return f"account/{self.name}"
+
+    @property
+    def period(self) -> str:
+        return datetime.now(UTC).strftime("%Y-%m-%d" if self.per == "day" else "%Y-%m")
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The limits of a whole run, nested teams included. `Budget()` is unlimited."""
+
+    usd: float | Decimal | None = None
+    tokens: int | None = None
+    seconds: float | None = None
+    speed_premium: float = 0.25
+    """How much more than the cheapest way a fan-out may cost, to be faster."""
+    partial: bool = False
+    """Start even if the preview says that the run cannot finish."""
+    _: KW_ONLY
+    per_role: Mapping[str, float | Decimal] = field(default_factory=dict, hash=False)
+    """Dollar caps by role name, within the run's own."""
+    account: Account | None = None
+
+    def __post_init__(self) -> None:
+        if self.usd is not None:
+            require_amount("The budget in dollars", self.usd)
+        if self.tokens is not None:
+            require_count("The budget in tokens", self.tokens, least=0)
+        if self.seconds is not None:
+            require_amount("The budget in seconds", self.seconds, zero=False)
+        require_amount("speed_premium", self.speed_premium)
+        for role, usd in self.per_role.items():
+            require_amount(f"The budget of {role}", usd)
+        if not isinstance(self.account, Account | None):
+            raise ConfigError(f"Budget(account=) takes an Account, not {self.account!r}.")
+
+
+@dataclass(frozen=True)
+class Cost:
+    usd: Decimal = Decimal(0)
+    input_tokens: int = 0
+    output_tokens: int = 0
+    calls: int = 0
+    """Model requests that were charged."""
+    unconfirmed: int = 0
+    """Requests whose usage never arrived, and that were charged their worst case."""
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    @classmethod
+    def of(cls, charges: Iterable[Charge]) -> Cost:
+        paid = [charge for charge in charges if charge.outcome != "free"]
+        return cls(
+            usd=to_usd(sum(charge.nanos for charge in paid)),
+            input_tokens=sum(charge.usage.input_tokens for charge in paid),
+            output_tokens=sum(charge.usage.output_tokens for charge in paid),
+            calls=sum(charge.kind == "model" for charge in paid),
+            unconfirmed=sum(charge.outcome == "unconfirmed" for charge in paid),
+        )

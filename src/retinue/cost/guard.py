@@ -1,0 +1,314 @@
+"""The guard: no request leaves until its worst case is reserved in the store."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from pydantic_core import to_json
+
+from retinue.cost.budget import DEFAULT_USD, Budget
+from retinue.cost.money import format_usd, to_nanos, to_usd
+from retinue.protocol.chat import Usage
+from retinue.protocol.errors import Stop, StoreError
+from retinue.protocol.events import Charge
+from retinue.protocol.status import Cause
+from retinue.store.base import Blocked, Claim, Commit, Hold, Record, Settlement, Short, Store
+from retinue.store.journal import Journal, parse
+
+CHARGES = "charges"
+LEASE = 30.0
+"""A holder renews its reservations well within this time, so only a dead one's expire."""
+RATE_WINDOW = 61.0
+"""A minute, and a second for the request to reach the provider."""
+
+_MODELS = "models"
+_NO_USAGE = Usage()
+
+
+class Amount(NamedTuple):
+    nanos: int = 0
+    tokens: int = 0
+
+
+class Throttle(NamedTuple):
+    """The limits that every user of one model shares."""
+
+    model: str
+    at_once: int
+    requests_a_minute: int | None = None
+    tokens_a_minute: int | None = None
+
+
+class Request(NamedTuple):
+    role: str
+    step: str
+    kind: Literal["model", "tool"]
+    name: str
+    worst: Usage
+    worst_nanos: int
+    throttle: Throttle | None = None
+    held_back: Amount = Amount()
+    """What this request must leave for later stages."""
+
+
+@dataclass(frozen=True)
+class Reservation:
+    request: Request
+    holds: tuple[Hold, ...]
+    started: float
+
+    @property
+    def id(self) -> str:
+        return self.holds[0].id
+
+
+class Guard:
+    """Guards what one process spends for one run. `holder` is unique to that pair."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        budget: Budget | None,
+        holder: str,
+        on_charge: Callable[[Charge], None],
+    ) -> None:
+        self._journal = journal
+        self._is_default = budget is None
+        self._budget = budget = budget or Budget(usd=DEFAULT_USD)
+        self._nanos = None if budget.usd is None else to_nanos(budget.usd)
+        self._ids = (f"{CHARGES}/{holder}.{number}" for number in itertools.count(1))
+        self._on_charge = on_charge
+        self._halt = f"halt/{journal.epoch}"
+        self._open: set[str] = set()
+        self._renewer: asyncio.Task[None] | None = None
+        self._lines: defaultdict[tuple[str, str], asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._freed = asyncio.Event()
+
+    async def reserve(self, request: Request) -> Reservation:
+        """Waits for requests already sent if it must, and raises `Stop` if it can never fit."""
+        line = self._lines[request.role, request.name]
+        if not line.locked() and (reservation := await self._try(request)):
+            return reservation
+        async with line:  # only the first in line asks the store
+            pause = 0.002
+            while True:
+                self._freed.clear()
+                if reservation := await self._try(request):
+                    return reservation
+                store = self._journal.store
+                if expired := await store.holds(expired=True):
+                    await forfeit(store, expired)
+                    continue
+                with contextlib.suppress(TimeoutError):  # other processes settle unannounced
+                    async with asyncio.timeout(pause):
+                        await self._freed.wait()
+                pause = min(pause * 2, 0.1)
+
+    async def settle(
+        self, reservation: Reservation, usage: Usage, nanos: int, *results: Record
+    ) -> None:
+        """Charges the reported usage, and commits the request's results with it."""
+        request = reservation.request
+        charge = _charge(reservation.id, request, "settled", usage, nanos, reservation.started)
+        if usage.tokens <= request.worst.tokens and nanos <= request.worst_nanos:
+            await self._close(reservation, charge, results)
+            return
+        reason = (
+            f"{request.name} billed {request.role} for {usage.input_tokens:,} input and "
+            f"{usage.output_tokens:,} output tokens, past the {request.worst.input_tokens:,} and "
+            f"{request.worst.output_tokens:,} that were reserved. The provider ignored the output "
+            "cap or added to the prompt, so the run was stopped to protect the budget."
+        )
+        await self._close(reservation, charge, (*results, Record("halt", self._halt, reason)))
+        raise Stop(Cause.OVERRUN, reason)
+
+    async def forfeit(self, reservation: Reservation, *results: Record) -> None:
+        """Charges the worst case, for a request whose usage never arrived."""
+        charge = _worst_charge(reservation.id, reservation.request, reservation.started)
+        await self._close(reservation, charge, results)
+
+    async def release(self, reservation: Reservation) -> None:
+        """Charges nothing, for a request that was never sent or that the provider refused."""
+        request = reservation.request
+        charge = _charge(reservation.id, request, "free", _NO_USAGE, 0, reservation.started)
+        await self._close(reservation, charge, ())
+
+    async def fits(self, request: Request) -> bool:
+        """Whether the money not yet spent would cover a request. It reserves nothing."""
+        claims = [claim for claim in self._claims(request) if claim.consumed and claim.limit]
+        for space in {claim.space for claim in claims}:
+            balances = await self._journal.store.balances(space)
+            for claim in claims:
+                spent = balances[claim.scope].spent if claim.scope in balances else 0
+                if claim.space == space and not Short(claim, spent).could_fit:
+                    return False
+        return True
+
+    def close(self) -> None:
+        if self._renewer:
+            self._renewer.cancel()
+
+    async def _try(self, request: Request) -> Reservation | None:
+        id, started = next(self._ids), time.time()
+        note = to_json(_worst_charge(id, request, started)).decode()
+        holds = [Hold(id, self._journal.space, self._claims(request), LEASE, note)]
+        if claims := _rate_claims(request.throttle, request.worst.tokens, limited=True):
+            holds.append(Hold(f"{id}/rate", _MODELS, claims, RATE_WINDOW))
+        reservation = Reservation(request, tuple(holds), started)
+        try:
+            outcome = await self._journal.commit(holds=holds, unless=(self._halt,))
+        except asyncio.CancelledError:  # the commit goes ahead all the same
+            await self.release(reservation)
+            raise
+        if isinstance(outcome, Blocked):
+            raise Stop(Cause.OVERRUN, outcome.body)
+        if isinstance(outcome, Short):
+            if outcome.could_fit:
+                return None
+            raise Stop(Cause.BUDGET, self._refusal(request, outcome))
+        self._open.add(id)
+        self._renewer = self._renewer or asyncio.create_task(self._renew())
+        return reservation
+
+    def _claims(self, request: Request) -> list[Claim]:
+        budget, space, nanos = self._budget, self._journal.space, request.worst_nanos
+        back = request.held_back
+        # What costs nothing is never refused, even when the budget is used up.
+        claims = [
+            Claim(space, "usd", nanos, _less(self._nanos, back.nanos) if nanos else None),
+            Claim(
+                space,
+                "tokens",
+                request.worst.tokens,
+                _less(budget.tokens, back.tokens) if request.worst.tokens else None,
+            ),
+        ]
+        if nanos and request.role in budget.per_role:
+            limit = to_nanos(budget.per_role[request.role])
+            claims.append(Claim(space, f"usd of {request.role}", nanos, limit))
+        if nanos and (account := budget.account):
+            scope = f"usd in {account.period}"
+            claims.append(Claim(account.space, scope, nanos, to_nanos(account.usd)))
+        if throttle := request.throttle:
+            claims.append(Claim(_MODELS, f"slots of {throttle.model}", 1, throttle.at_once, False))
+        return claims
+
+    async def _close(
+        self, reservation: Reservation, charge: Charge, results: Sequence[Record]
+    ) -> None:
+        hold, *rate = reservation.holds
+        settlements = [_settlement(hold, charge)]
+        holds = []
+        if rate and charge.outcome == "settled":  # the window keeps the usage, not the worst case
+            claims = _rate_claims(reservation.request.throttle, charge.usage.tokens, limited=False)
+            left = RATE_WINDOW - (charge.ended - charge.started)
+            settlements.append(_settlement(rate[0], None))
+            holds.append(Hold(f"{hold.id}/used", _MODELS, claims, left))
+        try:
+            await self._journal.commit(*results, holds=holds, settlements=settlements)
+        finally:
+            if hold.id in self._open:
+                self._open.remove(hold.id)
+                self._on_charge(charge)
+            self._freed.set()
+
+    async def _renew(self) -> None:
+        while True:
+            await asyncio.sleep(LEASE / 3)
+            with contextlib.suppress(StoreError):  # the next commit reports it
+                await self._journal.store.renew(list(self._open), LEASE)
+
+    def _refusal(self, request: Request, short: Short) -> str:
+        claim = short.claim
+
+        def show(amount: int) -> str:
+            return f"{amount:,} tokens" if claim.scope == "tokens" else format_usd(to_usd(amount))
+
+        left = show(max((claim.limit or 0) - short.spent, 0))
+        needs = f"{request.role}'s next request could cost {show(claim.amount)}"
+        if (account := self._budget.account) and claim.space == account.space:
+            return f"{needs}, and the account {account.name} has {left} left this {account.per}."
+        if claim.scope not in ("usd", "tokens"):
+            return f"{needs}, and the role's own cap has {left} left."
+        if any(request.held_back):
+            return f"{needs}, and the budget has {left} left beyond what later stages need."
+        if self._is_default:
+            return f"{needs}, and only {left} is left. {DEFAULT_CAP_ADVICE}"
+        return f"{needs}, and the budget has {left} left."
+
+
+DEFAULT_CAP_ADVICE = (
+    f"A run with no budget is capped at ${DEFAULT_USD}; pass budget=Budget(usd=...), or --budget "
+    "on the command line, to raise it."
+)
+
+
+async def forfeit(store: Store, holds: Iterable[Hold]) -> None:
+    """Charges holds whose holder will never settle them."""
+    commits = []
+    for hold in holds:
+        charge = replace(parse(Charge, hold.note), ended=time.time()) if hold.note else None
+        commits.append(store.commit(Commit(hold.space, settlements=[_settlement(hold, charge)])))
+    await asyncio.gather(*commits)
+
+
+async def forfeit_abandoned(journal: Journal, holder: str = "") -> None:
+    """Charges a run's open reservations: all of them, or those of one dead holder."""
+    prefix = f"{CHARGES}/{holder}"
+    holds = await journal.store.holds()
+    await forfeit(
+        journal.store,
+        [hold for hold in holds if hold.space == journal.space and hold.id.startswith(prefix)],
+    )
+
+
+def _settlement(hold: Hold, charge: Charge | None) -> Settlement:
+    if charge is None:
+        return Settlement(hold.id, [0] * len(hold.claims))
+    charges = [
+        (charge.usage.tokens if claim.scope == "tokens" else charge.nanos) if claim.consumed else 0
+        for claim in hold.claims
+    ]
+    return Settlement(hold.id, charges, Record(CHARGES, hold.id, to_json(charge).decode()))
+
+
+def _charge(
+    id: str,
+    request: Request,
+    outcome: Literal["settled", "unconfirmed", "free"],
+    usage: Usage,
+    nanos: int,
+    started: float,
+) -> Charge:
+    role, step, kind, name = request[:4]
+    return Charge(id, role, step, kind, name, outcome, usage, nanos, started, time.time())
+
+
+def _worst_charge(id: str, request: Request, started: float) -> Charge:
+    return _charge(id, request, "unconfirmed", request.worst, request.worst_nanos, started)
+
+
+def _rate_claims(throttle: Throttle | None, tokens: int, *, limited: bool) -> list[Claim]:
+    if throttle is None:
+        return []
+    rates = (
+        ("requests", 1, throttle.requests_a_minute),
+        ("tokens", tokens, throttle.tokens_a_minute),
+    )
+    # A request whose worst case is over the whole rate goes alone, rather than never.
+    return [
+        Claim(_MODELS, f"{unit} of {throttle.model}", min(n, rate), rate if limited else None, False)
+        for unit, n, rate in rates
+        if rate
+    ]
+
+
+def _less(limit: int | None, held_back: int) -> int | None:
+    return None if limit is None else limit - held_back

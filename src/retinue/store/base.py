@@ -1,0 +1,195 @@
+"""The one interface to shared state: write-once records, and a ledger."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from pydantic_core import from_json
+
+from retinue.protocol.errors import StoreError
+
+FORMAT_VERSION = 1
+
+
+class Record(NamedTuple):
+    """The first record written under an id stays. A topic lists its records in order."""
+
+    topic: str
+    id: str
+    body: str
+
+
+class Claim(NamedTuple):
+    """An amount taken from one scope of the ledger."""
+
+    space: str
+    scope: str
+    amount: int
+    limit: int | None
+    consumed: bool = True
+    """Money is consumed. A slot, or a share of a rate, is only borrowed."""
+
+
+class Hold(NamedTuple):
+    """A reservation. It is made once: a record with its id marks it as settled."""
+
+    id: str
+    space: str
+    claims: Sequence[Claim]
+    lease: float
+    """Seconds, on the store's clock, until it counts as expired."""
+    note: str = ""
+
+    @classmethod
+    def parse(cls, body: str) -> Hold:
+        id, space, claims, lease, note = from_json(body)
+        return cls(id, space, tuple(Claim(*claim) for claim in claims), lease, note)
+
+
+class Settlement(NamedTuple):
+    """Closes a hold, if it is still open, and only then writes `record`."""
+
+    hold_id: str
+    charges: Sequence[int]
+    """What to add to the spending of each of the hold's claims."""
+    record: Record | None = None
+
+
+class Commit(NamedTuple):
+    """Changes that are made together or not at all. Repeating one changes nothing more."""
+
+    space: str
+    records: Sequence[Record] = ()
+    holds: Sequence[Hold] = ()
+    settlements: Sequence[Settlement] = ()
+    unless: Sequence[str] = ()
+    """The ids of records whose presence voids the commit."""
+
+
+class Blocked(NamedTuple):
+    """The commit was void, because this record exists."""
+
+    id: str
+    body: str
+
+
+class Short(NamedTuple):
+    """The commit was void, because a claim did not fit."""
+
+    claim: Claim
+    spent: int
+
+    @property
+    def could_fit(self) -> bool:
+        """Whether it would fit once the open holds have closed."""
+        return self.claim.limit is None or self.spent + self.claim.amount <= self.claim.limit
+
+
+class Balance(NamedTuple):
+    spent: int = 0
+    held: int = 0
+
+
+class Page(NamedTuple):
+    bodies: list[str]
+    cursor: int
+    """Pass it as `after` to get only newer records."""
+
+
+Outcome: TypeAlias = Blocked | Short | None
+
+
+class Store(ABC):
+    """A space groups what is deleted together, such as one run."""
+
+    location: str
+    """How another process opens this store. It may hold a password."""
+
+    def __init__(self) -> None:
+        self._queue: list[tuple[Any, asyncio.Future[Any]]] = []
+        self._flusher: asyncio.Task[None] | None = None
+
+    async def commit(self, commit: Commit) -> Outcome:
+        """Commits are applied in the order of the calls, even if a caller is cancelled."""
+        outcome: Outcome = await self._enqueue(commit)
+        return outcome
+
+    @abstractmethod
+    async def open(self) -> None:
+        """Checks that the store answers and has a format that this release reads."""
+
+    @abstractmethod
+    async def get(self, space: str, ids: Sequence[str]) -> list[str | None]: ...
+
+    @abstractmethod
+    async def scan(self, space: str, topic: str, *, after: int = 0, last: int = -1) -> Page:
+        """A topic's records, oldest first: all that follow `after`, or the `last` few of them."""
+
+    @abstractmethod
+    async def topics(self, space: str) -> list[str]: ...
+
+    @abstractmethod
+    async def balances(self, space: str) -> dict[str, Balance]: ...
+
+    @abstractmethod
+    async def holds(self, *, expired: bool = False) -> list[Hold]:
+        """All open holds, or only those whose lease has run out."""
+
+    @abstractmethod
+    async def renew(self, hold_ids: Sequence[str], lease: float) -> None: ...
+
+    @abstractmethod
+    async def remove(self, space: str, topic: str, ids: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    async def drop(self, space: str) -> None:
+        """Deletes a space's records and balances."""
+
+    @abstractmethod
+    async def _apply(self, batch: list[Any]) -> list[Any]:
+        """Carries out queued operations in one transaction."""
+
+    async def risks(self) -> list[str]:
+        """Settings of the server that put the promises at risk."""
+        return []
+
+    async def aclose(self) -> None:
+        if self._flusher:
+            await self._flusher
+
+    def _enqueue(self, operation: Any) -> asyncio.Future[Any]:
+        # Operations that are ready together share one transaction and one round trip.
+        loop = asyncio.get_running_loop()
+        result = loop.create_future()
+        self._queue.append((operation, result))
+        if self._flusher is None:
+            self._flusher = loop.create_task(self._flush())
+        return result
+
+    async def _flush(self) -> None:
+        try:
+            while self._queue:
+                batch, self._queue = self._queue, []
+                try:
+                    outcomes = await self._apply([operation for operation, _ in batch])
+                except Exception as error:  # every waiter must hear of it
+                    for _, result in batch:
+                        if not result.done():
+                            result.set_exception(error)
+                    continue
+                for (_, result), outcome in zip(batch, outcomes, strict=True):
+                    if not result.done():
+                        result.set_result(outcome)
+        finally:
+            self._flusher = None
+
+
+def check_format(found: int, where: str) -> None:
+    if found != FORMAT_VERSION:
+        raise StoreError(
+            f"The store at {where} has format {found}, and this release of Retinue reads "
+            f"format {FORMAT_VERSION}. Upgrade Retinue, or name another store."
+        )

@@ -1,0 +1,149 @@
+"""The store for a cluster: one Redis server, and one script that it runs atomically."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import Any
+from urllib.parse import urlsplit
+
+import redis.asyncio
+from pydantic_core import to_json
+
+from retinue.protocol.errors import ConfigError, StoreError
+from retinue.store.base import (
+    FORMAT_VERSION,
+    Balance,
+    Blocked,
+    Commit,
+    Hold,
+    Outcome,
+    Page,
+    Short,
+    Store,
+    check_format,
+)
+
+OUTAGE_PATIENCE = 15.0
+"""How long an operation is repeated before it fails, which is enough for Redis to restart."""
+
+
+class RedisStore(Store):
+    def __init__(self, location: str) -> None:
+        super().__init__()
+        self.location = location
+        try:
+            parts = urlsplit(location)
+            self._where = f"{parts.hostname}:{parts.port or 6379}"
+            # A client made from a URL never resends by itself; `_apply` decides that.
+            self._client = redis.asyncio.Redis.from_url(
+                location, decode_responses=True, socket_connect_timeout=5, socket_timeout=10
+            )
+        except ValueError:
+            raise ConfigError(
+                "The store's URL is not of the form redis://[:password@]host[:port][/db]. "
+                "Percent-encode any punctuation in the password."
+            ) from None
+        source = files(__package__).joinpath("redis.lua").read_text(encoding="utf-8")
+        self._script = self._client.register_script(source)
+        self._unreachable_since: float | None = None
+
+    async def open(self) -> None:
+        try:
+            found = await self._client.get("retinue:format")
+            if found is None:
+                await self._client.set("retinue:format", FORMAT_VERSION, nx=True)
+        except (redis.RedisError, OSError, TypeError) as error:  # TypeError: an unknown URL option
+            raise self._explain(error) from None
+        check_format(int(found or FORMAT_VERSION), self._where)
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        await self._client.aclose()
+
+    async def risks(self) -> list[str]:
+        try:
+            info = await self._client.info("persistence", "memory")
+            settings = await self._client.config_get("appendfsync")
+        except redis.ResponseError:  # managed servers often forbid these commands
+            return []
+        except redis.RedisError as error:
+            raise self._explain(error) from None
+        risks = []
+        if not info.get("aof_enabled") or settings.get("appendfsync") != "always":
+            risks.append(
+                f"If Redis at {self._where} crashes, it can forget money that was spent and work "
+                "that was finished. Set `appendonly yes` and `appendfsync always`."
+            )
+        if info.get("maxmemory_policy", "").startswith("allkeys"):
+            risks.append(
+                f"Redis at {self._where} may evict budgets and results when it is short of "
+                "memory. Set `maxmemory-policy noeviction`."
+            )
+        return risks
+
+    async def commit(self, commit: Commit) -> Outcome:
+        space, records, holds, settlements, unless = commit
+        bodies = [to_json(hold).decode() for hold in holds]
+        match await self._enqueue(("commit", space, records, bodies, settlements, unless)):
+            case ["blocked", id, body]:
+                return Blocked(id, body)
+            case ["short", hold, claim, spent]:
+                return Short(holds[hold].claims[claim], spent)
+        return None
+
+    async def get(self, space: str, ids: Sequence[str]) -> list[str | None]:
+        return [body or None for body in await self._enqueue(("get", space, ids))]
+
+    async def scan(self, space: str, topic: str, *, after: int = 0, last: int = -1) -> Page:
+        newest_first, cursor = await self._enqueue(("scan", space, topic, after, last))
+        return Page(newest_first[::-1], cursor)
+
+    async def topics(self, space: str) -> list[str]:
+        return sorted(await self._enqueue(("topics", space)))
+
+    async def balances(self, space: str) -> dict[str, Balance]:
+        spent, held = (
+            dict(zip(flat[::2], map(int, flat[1::2]), strict=True))
+            for flat in await self._enqueue(("balances", space))
+        )
+        return {scope: Balance(spent.get(scope, 0), held.get(scope, 0)) for scope in spent | held}
+
+    async def holds(self, *, expired: bool = False) -> list[Hold]:
+        return [Hold.parse(body) for body in await self._enqueue(("holds", expired))]
+
+    async def renew(self, hold_ids: Sequence[str], lease: float) -> None:
+        await self._enqueue(("renew", hold_ids, lease))
+
+    async def remove(self, space: str, topic: str, ids: Sequence[str]) -> None:
+        await self._enqueue(("remove", space, topic, ids))
+
+    async def drop(self, space: str) -> None:
+        await self._enqueue(("drop", space))
+
+    async def _apply(self, batch: list[Any]) -> list[Any]:
+        # Every operation is safe to repeat, so a lost reply is handled by sending it again.
+        payload = to_json(batch)
+        while True:
+            try:
+                results: list[Any] = await self._script(args=[payload])
+            except (redis.ConnectionError, redis.TimeoutError) as error:
+                self._unreachable_since = self._unreachable_since or time.monotonic()
+                if time.monotonic() - self._unreachable_since > OUTAGE_PATIENCE:
+                    raise self._explain(error) from None
+                await asyncio.sleep(0.05)
+            except redis.RedisError as error:
+                raise self._explain(error) from None
+            else:
+                self._unreachable_since = None
+                return results
+
+    def _explain(self, error: Exception) -> StoreError:
+        cause = str(error).partition(" script: ")[0].rstrip(".")
+        if isinstance(error, redis.AuthenticationError):
+            return StoreError(f"Redis at {self._where} refused the password in the store's URL.")
+        if isinstance(error, redis.ConnectionError | redis.TimeoutError):
+            return StoreError(f"Cannot reach Redis at {self._where}: {cause}.")
+        return StoreError(f"Redis at {self._where} refused an operation: {cause}.")

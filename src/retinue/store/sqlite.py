@@ -1,0 +1,261 @@
+"""The store for one machine: a SQLite file that every process opens."""
+
+from __future__ import annotations
+
+import asyncio
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic_core import from_json, to_json
+
+from retinue.protocol.errors import StoreError
+from retinue.store.base import (
+    FORMAT_VERSION,
+    Balance,
+    Blocked,
+    Commit,
+    Hold,
+    Outcome,
+    Page,
+    Settlement,
+    Short,
+    Store,
+    check_format,
+)
+
+T = TypeVar("T")
+
+MEMORY = ":memory:"
+FILE_NAME = "store.sqlite"
+LOCK_PATIENCE = 30.0
+
+_SCHEMA = (
+    """CREATE TABLE records (
+        seq INTEGER PRIMARY KEY, space TEXT NOT NULL, topic TEXT NOT NULL,
+        id TEXT NOT NULL, body TEXT NOT NULL, UNIQUE (space, id))""",
+    "CREATE INDEX records_by_topic ON records (space, topic)",
+    """CREATE TABLE balances (
+        space TEXT, scope TEXT, spent INTEGER NOT NULL, held INTEGER NOT NULL,
+        PRIMARY KEY (space, scope)) WITHOUT ROWID""",
+    "CREATE TABLE holds (id TEXT PRIMARY KEY, expires REAL NOT NULL, body TEXT) WITHOUT ROWID",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+
+
+class SqliteStore(Store):
+    """Statements run on the event loop: each takes less time than a hop to a thread would."""
+
+    def __init__(self, location: str) -> None:
+        super().__init__()
+        self.location = location
+        self._lock = threading.Lock()  # a finished run reads a memory store from any thread
+        self._damage: StoreError | None = None
+        path = location if location == MEMORY else Path(location, FILE_NAME)
+        try:
+            if isinstance(path, Path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            self._db = sqlite3.connect(
+                path, timeout=0, isolation_level=None, check_same_thread=False
+            )
+        except (OSError, sqlite3.Error) as error:
+            raise StoreError(f"Cannot open the store at {location}: {error}.") from None
+
+    async def open(self) -> None:
+        version = await self._run(lambda: self._db.execute("PRAGMA user_version").fetchone()[0])
+        if version == 0:
+            await self._run(lambda: self._db.execute("PRAGMA journal_mode = WAL").fetchall())
+            version = await self._write(self._create_tables)
+        check_format(version, self.location)
+        await self._query("PRAGMA synchronous = NORMAL")
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        if self.location != MEMORY:  # finished runs go on reading a memory store
+            self._db.close()
+
+    async def get(self, space: str, ids: Sequence[str]) -> list[str | None]:
+        return await self._run(lambda: [_body(self._db, space, id) for id in ids])
+
+    async def scan(self, space: str, topic: str, *, after: int = 0, last: int = -1) -> Page:
+        rows = await self._query(
+            "SELECT seq, body FROM records WHERE space = ? AND topic = ? AND seq > ? "
+            "ORDER BY seq DESC LIMIT ?",
+            (space, topic, after, last),
+        )
+        return Page([body for _, body in reversed(rows)], rows[0][0] if rows else after)
+
+    async def topics(self, space: str) -> list[str]:
+        rows = await self._query("SELECT DISTINCT topic FROM records WHERE space = ?", (space,))
+        return sorted(topic for (topic,) in rows)
+
+    async def balances(self, space: str) -> dict[str, Balance]:
+        rows = await self._query(
+            "SELECT scope, spent, held FROM balances WHERE space = ?", (space,)
+        )
+        return {scope: Balance(spent, held) for scope, spent, held in rows}
+
+    async def holds(self, *, expired: bool = False) -> list[Hold]:
+        cutoff = time.time() if expired else float("inf")
+        rows = await self._query("SELECT body FROM holds WHERE expires <= ?", (cutoff,))
+        return [Hold.parse(body) for (body,) in rows]
+
+    async def renew(self, hold_ids: Sequence[str], lease: float) -> None:
+        rows = [(time.time() + lease, id) for id in hold_ids]
+        await self._write(
+            lambda: self._db.executemany("UPDATE holds SET expires = ? WHERE id = ?", rows)
+        )
+
+    async def remove(self, space: str, topic: str, ids: Sequence[str]) -> None:
+        rows = [(space, id) for id in ids]
+        await self._write(
+            lambda: self._db.executemany("DELETE FROM records WHERE space = ? AND id = ?", rows)
+        )
+
+    async def drop(self, space: str) -> None:
+        def delete() -> None:
+            self._db.execute("DELETE FROM records WHERE space = ?", (space,))
+            self._db.execute("DELETE FROM balances WHERE space = ?", (space,))
+
+        await self._write(delete)
+
+    async def _apply(self, batch: list[Commit]) -> list[Outcome]:
+        return await self._write(lambda: _Transaction(self._db).apply(batch))
+
+    def _create_tables(self) -> int:
+        # Another process may have won the race to create them.
+        if not self._db.execute("PRAGMA user_version").fetchone()[0]:
+            for statement in _SCHEMA:
+                self._db.execute(statement)
+        return int(self._db.execute("PRAGMA user_version").fetchone()[0])
+
+    async def _query(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
+        return await self._run(lambda: self._db.execute(sql, parameters).fetchall())
+
+    async def _write(self, change: Callable[[], T]) -> T:
+        if self._damage:
+            raise self._damage
+
+        def transact() -> T:
+            self._db.execute("BEGIN IMMEDIATE")
+            with self._db:
+                return change()
+
+        return await self._run(transact)
+
+    async def _run(self, work: Callable[[], T]) -> T:
+        waited, pause = 0.0, 0.001
+        while True:
+            try:
+                with self._lock:
+                    return work()
+            except sqlite3.Error as error:
+                code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+                if code != sqlite3.SQLITE_BUSY or waited > LOCK_PATIENCE:
+                    raise self._explain(error, code) from None
+            await asyncio.sleep(pause)
+            waited, pause = waited + pause, min(pause * 1.5, 0.05)
+
+    def _explain(self, error: sqlite3.Error, code: int) -> StoreError:
+        where = f"The store at {self.location}"
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            self._damage = StoreError(
+                f"{where} is damaged ({error}), so nothing more is written to it. "
+                "Restore it from a copy, or name another store."
+            )
+            return self._damage
+        if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+            return StoreError(
+                f"{where} cannot be written ({error}). If the disk is full, free some space "
+                "and resume the run."
+            )
+        return StoreError(f"{where} failed: {error}.")
+
+
+class _Transaction:
+    """A batch of commits. Each balance is read and written once, however many touch it."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        self._balances: dict[tuple[str, str], list[int]] = {}
+
+    def apply(self, batch: list[Commit]) -> list[Outcome]:
+        outcomes = [self._commit(commit) for commit in batch]
+        if self._balances:
+            self._db.executemany(
+                "INSERT OR REPLACE INTO balances VALUES (?, ?, ?, ?)",
+                [(*scope, *balance) for scope, balance in self._balances.items()],
+            )
+        return outcomes
+
+    def _commit(self, commit: Commit) -> Outcome:
+        for id in commit.unless:
+            if (body := _body(self._db, commit.space, id)) is not None:
+                return Blocked(id, body)
+        holds = [hold for hold in commit.holds if self._is_new(hold)]
+        if short := self._shortfall(holds):
+            return short
+        for hold in holds:
+            self._db.execute(
+                "INSERT INTO holds VALUES (?, ?, ?)",
+                (hold.id, time.time() + hold.lease, to_json(hold).decode()),
+            )
+            for claim in hold.claims:
+                self._balance(claim.space, claim.scope)[1] += claim.amount
+        records = list(commit.records)
+        for settlement in commit.settlements:
+            if self._settle(settlement) and settlement.record:
+                records.append(settlement.record)
+        self._db.executemany(
+            "INSERT OR IGNORE INTO records VALUES (NULL, ?, ?, ?, ?)",
+            [(commit.space, *record) for record in records],
+        )
+        return None
+
+    def _is_new(self, hold: Hold) -> bool:
+        return not self._db.execute(
+            "SELECT 1 FROM holds WHERE id = ? "
+            "UNION ALL SELECT 1 FROM records WHERE space = ? AND id = ?",
+            (hold.id, hold.space, hold.id),
+        ).fetchall()
+
+    def _shortfall(self, holds: list[Hold]) -> Short | None:
+        first = None
+        for hold in holds:
+            for claim in hold.claims:
+                spent, held = self._balance(claim.space, claim.scope)
+                if claim.limit is not None and spent + held + claim.amount > claim.limit:
+                    short = Short(claim, spent)
+                    if not short.could_fit:
+                        return short
+                    first = first or short
+        return first
+
+    def _settle(self, settlement: Settlement) -> bool:
+        key = (settlement.hold_id,)
+        row = self._db.execute("SELECT body FROM holds WHERE id = ?", key).fetchone()
+        if row is None:
+            return False
+        self._db.execute("DELETE FROM holds WHERE id = ?", key)
+        claims = from_json(row[0])[2]
+        for (space, scope, amount, *_), charge in zip(claims, settlement.charges, strict=True):
+            balance = self._balance(space, scope)
+            balance[0] += charge
+            balance[1] -= amount
+        return True
+
+    def _balance(self, space: str, scope: str) -> list[int]:
+        if (space, scope) not in self._balances:
+            row = self._db.execute(
+                "SELECT spent, held FROM balances WHERE space = ? AND scope = ?", (space, scope)
+            ).fetchone()
+            self._balances[space, scope] = list(row or (0, 0))
+        return self._balances[space, scope]
+
+
+def _body(db: sqlite3.Connection, space: str, id: str) -> str | None:
+    row = db.execute("SELECT body FROM records WHERE space = ? AND id = ?", (space, id)).fetchone()
+    return row[0] if row else None
