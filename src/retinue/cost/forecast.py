@@ -10,8 +10,9 @@
    (Herd-Johnson, the (n + 1) form of Kaplan-Meier).
 3. Fill in. Scenarios are interpolated between the replays. Exponential tails lie beyond the
    smallest and the largest, and are what makes the range of a short history wide.
-4. Keep the mean. The last two steps lean towards the extremes, which would inflate the total of a
-   batch, so the top tenth is drawn in until the mean is no more than that of the replays.
+4. Keep the mean. The last two steps lean towards the extremes, and replays can be biased, which
+   would skew the total of a batch. So the top tenth is scaled until the mean is that of the
+   replays, corrected by how far off they are when tried on the history's own prompts.
 
 `benchmarks/estimator.py` measures the result on recorded runs.
 """
@@ -26,9 +27,10 @@ Samples = NDArray[np.float64]
 
 _LEVELS = (np.arange(SCENARIOS) + 0.5) / SCENARIOS
 _HIGH = SCENARIOS * 9 // 10  # the last scenario that the 90th percentile depends on
+_CHECKS = 10  # how many prompts stand for the history when replays are checked against it
 _LIKELY_SLOPE = 0.4  # how far a trend is expected to be from its default, before any evidence
 _STRONG_EVIDENCE = 10.0  # the squared t statistic at which even an unlikely trend is half believed
-_LIKELY_SPREAD = 0.6  # the variation assumed around a lone past task, as a share of its size
+_LIKELY_SPREAD = 0.8  # the variation assumed around a lone past task, as a share of its size
 _TINY = 1e-9
 
 
@@ -60,11 +62,17 @@ class Scenarios:
 
 def forecast(past: PastTasks, first_prompt: float) -> Scenarios:
     """Predict a task whose first call sends `first_prompt` tokens."""
-    later_calls, later_input, output = _replay(past, max(first_prompt, 1.0))
-    unknown = later_input + output  # the first prompt is certain, so it is left out until the end
-    tasks, levels = _rank(unknown, past.cut_short)
-    sizes = _fill_in(unknown, tasks, levels, past.cut_short)
+    # The first prompt is certain, so sizes leave it out until the end.
+    prompts = np.append(first_prompt, _typical_prompts(past.first_prompt))
+    replays = _replay(past, np.maximum(prompts, 1.0)[:, None])
+    later_calls, later_input, output = replays[:, 0]
+    unknown = later_input + output
+    actual = (past.input_tokens - past.first_prompt + past.output_tokens).mean()
+    replayed = replays[1:, 1:].sum(axis=0).mean()
 
+    tasks, levels = _rank(unknown, past.cut_short)
+    sizes, mean = _fill_in(unknown, tasks, levels, unfinished=past.cut_short[tasks[-1]])
+    sizes = _keep_mean(sizes, mean, corrected=mean * (actual + _TINY) / (replayed + _TINY))
     position = np.interp(_LEVELS, levels, np.arange(len(tasks)))
 
     def blend(values: Samples) -> Samples:
@@ -81,8 +89,14 @@ def forecast(past: PastTasks, first_prompt: float) -> Scenarios:
     )
 
 
-def _replay(past: PastTasks, prompt: float) -> tuple[Samples, Samples, Samples]:
-    """Each task's later calls, their input, and all its output, had it begun with `prompt`."""
+def _typical_prompts(prompts: Samples) -> Samples:
+    """The mean of each of `_CHECKS` equally likely slices of the prompts, smallest first."""
+    means: Samples = np.repeat(np.sort(prompts), _CHECKS).reshape(_CHECKS, -1).mean(axis=1)
+    return means
+
+
+def _replay(past: PastTasks, prompt: Samples) -> Samples:
+    """Later calls, their input, and all output, for each of a column of prompts and each task."""
     old_prompt = np.maximum(past.first_prompt, 1.0)
     calls = np.maximum(past.calls, 1.0)
     later_calls = calls - 1
@@ -103,7 +117,7 @@ def _replay(past: PastTasks, prompt: float) -> tuple[Samples, Samples, Samples]:
     edge = int(len(ordered) > 2)
     least, most = ordered[edge], ordered[-1 - edge]
     log_new = np.log(prompt)
-    within = min(max(log_new, least), most) - log_prompt.clip(least, most)
+    within = log_new.clip(least, most) - log_prompt.clip(least, most)
     beyond = log_new - log_prompt - within
     longer = np.exp(output_power * within + output_power.clip(0, 1) * beyond)
 
@@ -115,7 +129,7 @@ def _replay(past: PastTasks, prompt: float) -> tuple[Samples, Samples, Samples]:
     share = (1 + extra_share).clip(0, later_prompt / old_prompt)
     later_input = np.maximum(later_input + later_calls * share * (prompt - old_prompt), 0.0)
     output = past.output_tokens * longer * ((1 + later_calls * busier) / calls)
-    return later_calls * busier, later_input * busier, output
+    return np.array([later_calls * busier, later_input * busier, output])
 
 
 def _slopes(x: Samples, y: Samples, used: Samples) -> Samples:
@@ -147,9 +161,9 @@ def _rank(sizes: Samples, cut_short: NDArray[np.bool_]) -> tuple[NDArray[np.intp
 
 
 def _fill_in(
-    replays: Samples, tasks: NDArray[np.intp], levels: Samples, cut_short: NDArray[np.bool_]
-) -> Samples:
-    """The size of every scenario, from the sizes of the replays and their ranks."""
+    replays: Samples, tasks: NDArray[np.intp], levels: Samples, unfinished: bool
+) -> tuple[Samples, float]:
+    """The size of every scenario and the replays' mean. `unfinished` describes the largest."""
     ranked = replays[tasks]
     count, typical = len(replays), replays.mean()
     spread = replays.std()
@@ -157,7 +171,7 @@ def _fill_in(
         spread = np.hypot(spread, _LIKELY_SPREAD * typical / count)
 
     # With no finished task above it, an unfinished one is taken to need an average task more.
-    unseen = typical if cut_short[tasks[-1]] else 0.0
+    unseen = typical if unfinished else 0.0
     above = np.log(np.maximum((1 - levels[-1]) / (1 - _LEVELS), 1))
     below = np.minimum(_LEVELS / levels[0], 1)
     sizes: Samples = np.interp(_LEVELS, levels, ranked) * below ** (spread / max(typical, _TINY))
@@ -166,17 +180,18 @@ def _fill_in(
     # The steps between levels weigh the replays: all alike when no task was cut short.
     weights = levels.copy()
     weights[1:] -= levels[:-1]
-    weights[-1] = 1 - levels[-1] if unseen else weights[-1]
-    return _limit_mean(sizes, weights @ ranked / weights.sum() + unseen * weights[-1])
+    if unfinished:
+        weights[-1] = 1 - levels[-1]
+    return sizes, weights @ ranked / weights.sum() + unseen * weights[-1]
 
 
-def _limit_mean(sizes: Samples, mean: float) -> Samples:
-    """Bring the mean of sorted `sizes` down to `mean`, sparing the percentiles if possible."""
-    surplus = sizes.sum() - mean * SCENARIOS
-    if surplus <= _TINY * mean * SCENARIOS:
-        return sizes
-    tail = np.maximum(sizes - sizes[_HIGH], 0)
-    if surplus < tail.sum():
-        return sizes - tail * (surplus / tail.sum())
-    sizes = sizes - tail
-    return sizes * (mean / sizes.mean())
+def _keep_mean(sizes: Samples, mean: float, corrected: float) -> Samples:
+    """Scale what lies above the 90th percentile, at most twofold, towards the corrected mean."""
+    tail: Samples = np.maximum(sizes - sizes[_HIGH], 0)
+    change = float((corrected - sizes.mean()) / (tail.mean() + _TINY))
+    sizes = sizes + tail * min(max(change, -1), 1)
+    # A short history has too little tail to give, so there the whole range comes down.
+    limit = max(mean, corrected)
+    if sizes.mean() > limit * (1 + _TINY):
+        sizes *= limit / sizes.mean()
+    return sizes
