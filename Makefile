@@ -1,0 +1,39 @@
+# Every target sets up what it needs, inside .venv and .tools.
+PYTHON ?= $(shell command -v python3.11 || echo python3)
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: test quick lint demo bench constraints
+
+# Downloads come first, so that they do not count against a test's time limit.
+test: $(INSTALLED)
+	$(BIN)/python -m scripts.services
+	$(BIN)/python -m pytest $(ARGS)
+
+quick: $(INSTALLED)
+	$(BIN)/python -m scripts.services redis-server
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/python -m scripts.check_layers
+
+demo: $(INSTALLED)
+	$(BIN)/python -m scripts.demo $(ARGS)
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# Needs pip alone, so it still works when the old pins contradict pyproject.toml.
+constraints: | $(BIN)/pip
+	$(BIN)/python -m scripts.constraints
+
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Retinue needs Python 3.11 or later. Name one with: make PYTHON=/path/to/python")'
+	$(PYTHON) -m venv .venv
