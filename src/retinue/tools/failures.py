@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from retinue.protocol.errors import MAX_REASON_BYTES, ToolError, clip, describe
 
 _NO_ANSWER = ("timeout", "connection", "crash")
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 # By class name, because each HTTP library has its own tree and few extend the built-in errors.
 _CODE_OF_CLASS = (
     (re.compile(r"ConnectionRefused|Connect(or)?(Error|Timeout)"), "unreachable"),
@@ -50,12 +50,15 @@ def as_failure(error: BaseException, *, repeatable: bool = True) -> Failure:
         code = _code_of(error)
         retryable = repeatable or code == "unreachable"
     in_doubt = code in _NO_ANSWER
-    secrets = (v for k, v in os.environ.items() if len(v) >= 8 and _SECRET_NAME.search(k))
+    secrets = (v for k, v in os.environ.items() if len(v) >= 8 and SECRET_NAME.search(k))
     message = redact(describe(error), secrets).partition("Traceback (most recent call last)")[0]
     return Failure(message, code=code, retryable=retryable or in_doubt, in_doubt=in_doubt)
 
 
-def _code_of(error: BaseException) -> str:
+def _code_of(error: BaseException, depth: int = 0) -> str:
+    # The root cause knows best: httpx-aiohttp calls a line dropped in mid-request a ConnectError.
+    if error.__cause__ and depth < 8 and (code := _code_of(error.__cause__, depth + 1)) != "error":
+        return code
     names = " ".join(kind.__name__ for kind in type(error).__mro__)
     return next((code for pattern, code in _CODE_OF_CLASS if pattern.search(names)), "error")
 

@@ -85,7 +85,7 @@ class Tool(Generic[P, R]):
             raise ConfigError(f"{function.name!r} is a tool already. Pass its `.function`.")
         named = function.func if isinstance(function, partial) else function
         self.function = function
-        self.name = options.get("name", getattr(named, "__name__", type(named).__name__))
+        self.name: str = options.get("name", getattr(named, "__name__", type(named).__name__))
         self.description = options.get("description", inspect.getdoc(named) or "")
         self.timeout = options.get("timeout", 30)
         self.retries = options.get("retries", 0)

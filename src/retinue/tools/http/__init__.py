@@ -1,0 +1,1 @@
+"""HTTP tools, declared in YAML or imported from OpenAPI."""

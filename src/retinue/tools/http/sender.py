@@ -1,0 +1,167 @@
+"""Sends an endpoint's request, to its declared hosts only, and reads a bounded answer."""
+
+from __future__ import annotations
+
+import json
+import re
+import string
+from contextlib import aclosing
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import httpx
+from httpx_aiohttp import HttpxAiohttpClient
+
+from retinue.protocol.errors import ConfigError, describe
+from retinue.tools.failures import Failure, as_failure
+from retinue.tools.http.endpoint import CONTEXT, Endpoint, Service, pairs, require_url
+from retinue.tools.settings import expand, expand_headers, hide
+
+MAX_RESPONSE_BYTES = 10_000_000
+_MAX_ERROR_BYTES = 20_000
+_MAX_REDIRECTS = 5
+_RETRYABLE = (408, 429, 500, 502, 503, 504)
+
+
+def resolved(service: Service) -> Service:
+    """`service` with its variables filled in."""
+    base_url = expand(service.base_url)
+    try:
+        require_url(base_url)
+    except ConfigError as error:
+        raise ConfigError(f"base_url {error}") from None
+    query = {name: expand(value) for name, value in service.query.items()}
+    return Service(base_url.rstrip("/"), expand_headers(service.headers), query, service.hosts)
+
+
+class Sender:
+    """The connections of one source."""
+
+    def __init__(self) -> None:
+        self._clients: dict[type[httpx.AsyncClient], httpx.AsyncClient] = {}
+
+    async def aclose(self) -> None:
+        while self._clients:
+            await self._clients.popitem()[1].aclose()
+
+    async def send(self, endpoint: Endpoint, repeatable: bool, /, **arguments: Any) -> Any:
+        secrets = [*endpoint.service.headers.values(), *endpoint.service.query.values()]
+        client = self._client(endpoint.method, repeatable)
+        try:
+            response = await _follow(client, _request(endpoint, arguments), endpoint.service.hosts)
+            async with aclosing(response):
+                limit = MAX_RESPONSE_BYTES if response.is_success else _MAX_ERROR_BYTES
+                body = await _read(response, limit)
+        except httpx.HTTPError as error:
+            code = "unreachable" if as_failure(error).code == "unreachable" else "connection"
+            message = hide(f"the request failed: {describe(error)}", secrets)
+            in_doubt = code != "unreachable"
+            raise Failure(message, code=code, retryable=True, in_doubt=in_doubt) from None
+        text = body.decode(response.encoding or "utf-8", "replace")
+        text = hide(text, secrets, is_result=response.is_success)
+        if not response.is_success:
+            raise _status_failure(response, text)
+        if len(body) > MAX_RESPONSE_BYTES:
+            message = f"the answer is larger than {MAX_RESPONSE_BYTES:,} bytes"
+            raise Failure(message, code="too_large", in_doubt=True)
+        return _value(text.removeprefix("\ufeff"), response.headers.get("content-type", ""))
+
+    async def is_up(self, endpoint: Endpoint) -> bool:
+        await self.send(endpoint, True)
+        return True
+
+    def _client(self, method: str, repeatable: bool) -> httpx.AsyncClient:
+        # When a line drops, aiohttp silently resends any method but POST and PATCH. httpx's
+        # own transport is slower under load, but never does.
+        kind = (
+            HttpxAiohttpClient if repeatable or method in ("POST", "PATCH") else httpx.AsyncClient
+        )
+        if kind not in self._clients:
+            limits = httpx.Limits(max_connections=None)
+            self._clients[kind] = kind(timeout=None, limits=limits)
+        return self._clients[kind]
+
+
+def _request(endpoint: Endpoint, arguments: dict[str, Any]) -> httpx.Request:
+    """Built apart from the client, whose cookies would pass from one caller to the next."""
+    service, parts = resolved(endpoint.service), endpoint.parts(arguments)
+    headers = httpx.Headers({"Accept": "application/json, */*;q=0.5", "User-Agent": "retinue"})
+    headers.update(parts.headers)
+    headers.update(service.headers)
+    if key := getattr(arguments.get(CONTEXT), "idempotency_key", ""):
+        headers["Idempotency-Key"] = quote(key, safe=string.punctuation)
+    query = [pair for pair in parts.query if pair[0] not in service.query]
+    query += service.query.items()
+    url = service.base_url + parts.path + (f"?{urlencode(query)}" if query else "")
+    if not endpoint.is_form or not isinstance(parts.body, dict):
+        return httpx.Request(endpoint.method, url, headers=headers, json=parts.body)
+    headers["Content-Type"] = "application/x-www-form-urlencoded"
+    form = urlencode([pair for item in parts.body.items() for pair in pairs(*item)])
+    return httpx.Request(endpoint.method, url, headers=headers, content=form)
+
+
+async def _follow(
+    client: httpx.AsyncClient, request: httpx.Request, hosts: tuple[str, ...]
+) -> httpx.Response:
+    home, headers = _origin(request.url), request.headers
+    allowed = {home, *(_origin(httpx.URL(host)) for host in hosts)}
+    for _ in range(_MAX_REDIRECTS + 1):
+        response = await client.send(request, stream=True)
+        # Only a read is followed: repeating a write elsewhere could repeat its effect.
+        if response.next_request is None or request.method not in ("GET", "HEAD"):
+            return response
+        await response.aclose()
+        url = response.next_request.url
+        if _origin(url) not in allowed:
+            message = f"it redirected to {url.scheme}://{url.netloc.decode()}, an undeclared host"
+            raise Failure(message, code="forbidden_host", in_doubt=True)
+        if _origin(url) != home:
+            headers = httpx.Headers()
+        request = httpx.Request(request.method, url, headers=headers)
+    raise Failure(f"it redirected over {_MAX_REDIRECTS} times", code="error", in_doubt=True)
+
+
+def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
+    return url.scheme, url.host, url.port
+
+
+async def _read(response: httpx.Response, limit: int) -> bytes:
+    """Stops just past `limit`, counting bytes after decompression."""
+    body = bytearray()
+    async for chunk in response.aiter_bytes():
+        body += chunk
+        if len(body) > limit:
+            break
+    return bytes(body)
+
+
+def _status_failure(response: httpx.Response, text: str) -> Failure:
+    status = response.status_code
+    detail = text.partition("Traceback (most recent call last)")[0]
+    if "html" in response.headers.get("content-type", ""):
+        detail = ""
+    wait = response.headers.get("retry-after", "")
+    return Failure(
+        f"HTTP {status} {httpx.codes.get_reason_phrase(status)}: {detail}".rstrip(": \n"),
+        code=f"http_{status}",
+        retryable=status in _RETRYABLE,
+        # Only a 4xx or a 503 says that the work was not done.
+        in_doubt=not response.is_client_error and status != 503,
+        retry_after=float(wait) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", wait) else 0,
+    )
+
+
+def _value(text: str, content_type: str) -> Any:
+    if not text:
+        return None
+    if not content_type.partition(";")[0].strip().lower().endswith(("/json", "+json")):
+        return text
+    try:
+        return json.loads(text, parse_constant=_refuse)
+    except (ValueError, RecursionError):
+        message = "the answer is not valid JSON"
+        raise Failure(message, code="invalid_result", retryable=True, in_doubt=True) from None
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(constant)

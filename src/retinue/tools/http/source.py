@@ -1,0 +1,162 @@
+"""HTTP tools from files, reloaded when the files change."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+from retinue.protocol.errors import ConfigError
+from retinue.tools.http.endpoint import Endpoint, Service, require_url
+from retinue.tools.settings import Selection, text_mapping
+from retinue.tools.source import Connection, ToolSource
+from retinue.tools.tool import Tool, ToolOptions
+
+if TYPE_CHECKING:
+    from retinue.tools.http.sender import Sender
+
+MAX_FILE_BYTES = 10_000_000
+_SUFFIXES = (".yaml", ".yml", ".json")
+
+_DECLARED: WeakKeyDictionary[HttpTools, tuple[Tool, ...]] = WeakKeyDictionary()
+
+logger = logging.getLogger("retinue")
+
+
+class HttpTools(ToolSource):
+    """The tools in a YAML or OpenAPI file, or in a folder of them.
+
+    `base_url`, `headers` and `query` override the files', and may hold `${VARIABLES}`. `only`
+    names the tools to offer. `options` changes contracts, by tool name or for all with "*".
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        base_url: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        query: Mapping[str, str] | None = None,
+        only: Sequence[str] | None = None,
+        options: Mapping[str, ToolOptions] | None = None,
+    ) -> None:
+        if not isinstance(path, str | os.PathLike) or "://" in str(path):
+            raise ConfigError("HttpTools takes the path of a file or folder on this machine.")
+        if base_url is not None and "${" not in str(base_url):
+            try:
+                require_url(str(base_url))
+            except ConfigError as error:
+                raise ConfigError(f"base_url {error}") from None
+        self.path = os.path.abspath(path)
+        self._overrides = Service(
+            str(base_url or ""), text_mapping("headers", headers), text_mapping("query", query)
+        )
+        self._selection = Selection(only, options or {})
+        # The contents travel with the definition, to nodes that do not have the files.
+        self._contents = _read(self.path)
+        self.declared()
+
+    def __repr__(self) -> str:
+        return f"HttpTools({self.path!r})"
+
+    def declared(self) -> tuple[Tool, ...]:
+        from retinue.tools.http.sender import Sender
+
+        if self not in _DECLARED:
+            _DECLARED[self] = self._build(self._contents, Sender())
+        return _DECLARED[self]
+
+    async def connect(self) -> Connection:
+        return _Files(self)
+
+    def _build(self, contents: Mapping[str, bytes], sender: Sender) -> tuple[Tool, ...]:
+        from retinue.tools.http import declared, openapi
+        from retinue.tools.http.catalog import Catalog, in_file
+        from retinue.tools.http.document import parse
+
+        tools: dict[str, Tool] = {}
+        for file, content in contents.items():
+            with in_file(file):
+                root = parse(file, content)
+                if root["openapi"] or root["swagger"]:
+                    operations = openapi.read(root, self._overrides, self._selection)
+                else:
+                    operations = declared.read(root, self._overrides)
+                for name in operations.keys() & tools.keys():
+                    operations[name].node.fail(f"another file also declares {name!r}.")
+                tools |= Catalog(operations, self._selection, sender).tools()
+        with in_file(self.path):
+            self._selection.require_known(tools)
+        return tuple(tool for name, tool in tools.items() if self._selection.offers(name))
+
+
+class _Files:
+    def __init__(self, source: HttpTools) -> None:
+        from retinue.tools.http.sender import Sender
+
+        self._source = source
+        self._sender = Sender()
+        self._stamp: object = None
+        self._contents = source._contents
+        self._tools = self._load(self._contents)
+
+    def tools(self) -> tuple[Tool, ...]:
+        stamp = _stamp(self._source.path)
+        if stamp != self._stamp:
+            self._stamp = stamp
+            try:
+                if (contents := _read(self._source.path)) != self._contents:
+                    self._tools, self._contents = self._load(contents), contents
+            except ConfigError as error:
+                logger.warning("Keeping the last good version of these tools. %s", error)
+        return self._tools
+
+    async def aclose(self) -> None:
+        await self._sender.aclose()
+
+    def _load(self, contents: Mapping[str, bytes]) -> tuple[Tool, ...]:
+        from retinue.tools.http.catalog import in_file
+        from retinue.tools.http.sender import resolved
+
+        tools = self._source._build(contents, self._sender)
+        with in_file(self._source.path):
+            for tool in tools:
+                assert isinstance(tool.signature, Endpoint)
+                resolved(tool.signature.service)  # A missing variable is found before any call.
+        return tools
+
+
+def _files(path: str) -> list[Path]:
+    if not os.path.isdir(path):
+        return [Path(path)]
+    return sorted(
+        file
+        for file in Path(path).iterdir()
+        if file.suffix.lower() in _SUFFIXES and not file.name.startswith(".")
+    )
+
+
+def _stamp(path: str) -> object:
+    try:
+        stats = {file: file.stat() for file in _files(path)}
+    except OSError:
+        return None
+    return {file: (s.st_mtime_ns, s.st_size, s.st_ino) for file, s in stats.items()}
+
+
+def _read(path: str) -> dict[str, bytes]:
+    contents = {}
+    try:
+        for file in _files(path):
+            with file.open("rb") as stream:
+                contents[str(file)] = stream.read(MAX_FILE_BYTES + 1)
+            if len(contents[str(file)]) > MAX_FILE_BYTES:
+                raise ConfigError(f"{file}: it is larger than {MAX_FILE_BYTES:,} bytes.")
+    except OSError as error:
+        raise ConfigError(f"{error.filename}: {error.strerror}.") from None
+    if not contents:
+        raise ConfigError(f"{path}: the folder has no {', '.join(_SUFFIXES)} file.")
+    return contents

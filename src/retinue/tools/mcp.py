@@ -1,0 +1,237 @@
+"""The tools of an MCP server, through the official SDK."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from retinue.protocol.checks import require_amount
+from retinue.protocol.errors import ConfigError, ToolError, describe
+from retinue.tools.contract import portable_name
+from retinue.tools.failures import Failure, as_failure
+from retinue.tools.settings import Selection, expand, expand_headers, hide, text_mapping
+from retinue.tools.signature import JsonSignature
+from retinue.tools.source import Connection, ToolSource
+from retinue.tools.tool import Effect, Tool, ToolOptions
+
+if TYPE_CHECKING:
+    from mcp import Client, types
+
+
+class McpTools(ToolSource):
+    """The tools of an MCP server: a URL, or a command (a list of words) that starts one.
+
+    The URL, `headers` and `env` may hold `${VARIABLES}`. `only` names the tools to offer.
+    `options` changes contracts, by tool name or for all with "*".
+    """
+
+    complete = False
+
+    def __init__(
+        self,
+        server: str | Sequence[str | os.PathLike[str]],
+        *,
+        headers: Mapping[str, str] | None = None,
+        env: Mapping[str, str] | None = None,
+        only: Sequence[str] | None = None,
+        options: Mapping[str, ToolOptions] | None = None,
+        connect_timeout: float = 30,
+    ) -> None:
+        if importlib.util.find_spec("mcp") is None:
+            raise ConfigError("McpTools needs an extra: pip install 'retinue[mcp]'")
+        is_url = isinstance(server, str) and server.startswith(("http://", "https://", "${"))
+        if not is_url and not (isinstance(server, list | tuple) and server):
+            raise ConfigError('McpTools takes a URL, or a command such as ["python", "server.py"].')
+        if env if is_url else headers:
+            raise ConfigError("McpTools takes headers with a URL, and env with a command.")
+        require_amount("connect_timeout", connect_timeout, zero=False)
+        self._server = server if isinstance(server, str) else tuple(map(str, server))
+        self._headers = text_mapping("headers", headers)
+        self._env = text_mapping("env", env)
+        self._selection = Selection(only, options or {})
+        self._connect_timeout = connect_timeout
+
+    def __repr__(self) -> str:
+        # A key may sit in a URL's path or in a command's arguments.
+        if isinstance(self._server, str):
+            return f"McpTools({urlsplit(self._server).netloc.rpartition('@')[2] or 'URL'})"
+        return f"McpTools({self._server[0]})"
+
+    def declared(self) -> tuple[Tool, ...]:
+        return ()
+
+    async def connect(self) -> Connection:
+        server = _Server(self)
+        try:
+            await server.open()
+        except BaseException as error:
+            await server.aclose()
+            if isinstance(error, Exception):
+                raise ConfigError(f"{self!r}: {self._hide(describe(error))}") from None
+            raise
+        return server
+
+    def _hide(self, text: str, *, is_result: bool = False) -> str:
+        templates = [str(self._server), *self._headers.values(), *self._env.values()]
+        return hide(text, templates, is_result=is_result)
+
+    @asynccontextmanager
+    async def _client(self) -> AsyncIterator[Client]:
+        import httpx2
+        from mcp import Client, StdioServerParameters
+        from mcp.client.stdio import stdio_client
+        from mcp.client.streamable_http import streamable_http_client
+
+        async with AsyncExitStack() as stack:
+            if isinstance(self._server, str):
+                http = httpx2.AsyncClient(headers=expand_headers(self._headers), timeout=None)
+                transport = streamable_http_client(
+                    expand(self._server),
+                    http_client=await stack.enter_async_context(http),
+                    keep_open_on_network_error=True,
+                )
+            else:
+                command, *args = self._server
+                env = {name: expand(value) for name, value in self._env.items()}
+                parameters = StdioServerParameters(command=command, args=args, env=env)
+                # A notebook's stderr is no real file, so a child process cannot write to it.
+                transport = stdio_client(parameters, errlog=sys.__stderr__ or sys.stderr)
+            # Results are checked by the tool's own contract, so that failure rules apply.
+            yield await stack.enter_async_context(Client(transport, validate_tool_results=False))
+
+
+class _Session:
+    """A client held by a task of its own, because the SDK must close it where it was opened."""
+
+    def __init__(self, source: McpTools) -> None:
+        self._client: Client | None = None
+        self._problem = "the connection was closed"
+        self._settled = asyncio.Event()
+        self.task = asyncio.create_task(self._hold(source))
+        self.task.add_done_callback(lambda _: self._settled.set())
+        self._ending = asyncio.Event()
+
+    @property
+    def is_over(self) -> bool:
+        return self._ending.is_set() or self.task.done()
+
+    async def client(self) -> Client:
+        await self._settled.wait()
+        if self._client is None:
+            raise Failure(self._problem, code="unreachable", retryable=True)
+        return self._client
+
+    def end(self) -> None:
+        if self._client is None and not self.is_over:
+            self.task.cancel()
+        self._ending.set()
+
+    async def _hold(self, source: McpTools) -> None:
+        try:
+            async with (
+                asyncio.timeout(source._connect_timeout) as limit,
+                source._client() as client,
+            ):
+                limit.reschedule(None)
+                self._client = client
+                self._settled.set()
+                await self._ending.wait()
+        except TimeoutError:
+            self._problem = f"the server did not answer within {source._connect_timeout:g} s"
+        except Exception as error:
+            self._problem = source._hide(f"cannot connect: {describe(error)}")
+
+
+class _Server:
+    def __init__(self, source: McpTools) -> None:
+        self._source = source
+        self._sessions = [_Session(source)]
+        self._tools: tuple[Tool, ...] = ()
+        self._closed = False
+
+    def tools(self) -> tuple[Tool, ...]:
+        return self._tools
+
+    async def open(self) -> None:
+        client = await self._sessions[-1].client()
+        async with asyncio.timeout(self._source._connect_timeout):
+            page = await client.list_tools()
+            listed = list(page.tools)
+            while page.next_cursor:
+                page = await client.list_tools(cursor=page.next_cursor)
+                listed += page.tools
+        selection = self._source._selection
+        selection.require_known([each.name for each in listed])
+        self._tools = tuple(self._tool(each) for each in listed if selection.offers(each.name))
+
+    async def aclose(self) -> None:
+        self._closed = True
+        for session in self._sessions:
+            session.end()
+        await asyncio.wait([session.task for session in self._sessions])
+
+    def _tool(self, listed: types.Tool) -> Tool:
+        # The protocol's defaults: a tool changes things, and is not safe to repeat.
+        hints = listed.annotations
+        effect = Effect(repeatable=bool(hints and hints.idempotent_hint))
+        declared: ToolOptions = {
+            "name": portable_name(listed.name),
+            "description": listed.description or "",
+            "effect": None if hints and hints.read_only_hint else effect,
+        }
+        return Tool(
+            partial(self._call, listed.name),
+            JsonSignature(listed.input_schema, listed.output_schema or {}),
+            **self._source._selection.applied(listed.name, declared),
+        )
+
+    def _session(self) -> _Session:
+        if self._closed:
+            raise ToolError("the connection was closed", code="unreachable")
+        if self._sessions[-1].is_over:
+            ending = [each for each in self._sessions if not each.task.done()]
+            self._sessions = [*ending, _Session(self._source)]
+        return self._sessions[-1]
+
+    async def _call(self, name: str, /, **arguments: Any) -> Any:
+        from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+        from mcp.types import INVALID_PARAMS
+
+        session = self._session()
+        client = await session.client()
+        try:
+            result = await client.call_tool(name, arguments)
+        except MCPError as error:
+            code, in_doubt = "error", error.code != INVALID_PARAMS
+            if isinstance(error, SessionNotFoundError):
+                code, in_doubt = "unreachable", False
+                session.end()
+            elif isinstance(error, ConnectionClosedError):
+                code = as_failure(error).code
+                in_doubt = code != "unreachable"
+                # Over HTTP only this request was lost, and others may be under way.
+                if not isinstance(self._source._server, str):
+                    session.end()
+            retryable = in_doubt or code == "unreachable"
+            message = self._source._hide(str(error))
+            raise Failure(message, code=code, retryable=retryable, in_doubt=in_doubt) from None
+        text = "\n".join(map(_text, result.content))
+        if result.is_error:
+            raise ToolError(self._source._hide(text) or "the server reported an error")
+        value = text if result.structured_content is None else result.structured_content
+        return json.loads(self._source._hide(json.dumps(value), is_result=True))
+
+
+def _text(block: Any) -> str:
+    text = getattr(getattr(block, "resource", block), "text", None)
+    if isinstance(text, str):
+        return text
+    return str(getattr(block, "uri", f"[{block.type} left out]"))

@@ -1,0 +1,117 @@
+import copy
+import json
+import random
+import re
+from pathlib import Path
+
+import pytest
+
+from retinue.protocol.errors import ConfigError
+from retinue.tools.http.document import parse
+from retinue.tools.http.source import MAX_FILE_BYTES, HttpTools
+
+FILES = Path(__file__).parent / "files"
+SHOP, PETS = ((FILES / name).read_text("utf-8") for name in ("shop.yaml", "pets.yaml"))
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+
+
+def contracts(path):
+    return [(each.spec, each.signature, each.price) for each in HttpTools(path).declared()]
+
+
+@pytest.mark.parametrize("text", [SHOP, PETS], ids=["own", "openapi"])
+@pytest.mark.parametrize("suffix", [".yaml", ".json"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path, text, suffix, encoding):
+    clean, saved = tmp_path / "clean.yaml", tmp_path / f"saved{suffix}"
+    clean.write_text(text, "utf-8")
+    if suffix == ".json":
+        text = json.dumps(parse("", text.encode()).value, indent="\t", ensure_ascii=False)
+    saved.write_text(text, encoding, newline="\r\n")
+    assert contracts(saved) == contracts(clean)
+
+
+def test_the_server_comes_from_the_description():
+    tool = HttpTools(FILES / "pets.yaml").declared()[0]
+    assert tool.signature.service.base_url == "http://127.0.0.1:8080/api"
+
+
+MISTAKES = [
+    ("", "base_url: must be text, but is missing"),
+    ("- a", "the top level: must be a mapping"),
+    ("tools:\n\ta: 1", "line 2"),
+    ("tools: !!python/name:os.getcwd", "line 1"),
+    ("a: " + "[" * 100, "nested more than"),
+    ("a: " + "[" * 10**5, " nest"),
+    ("a: &a [*a]", "nested more than"),
+    (BOMB, "more than 1,000,000 values"),
+    ("#" * (MAX_FILE_BYTES + 1), "larger than"),
+    (SHOP + "  get_order: {path: /}", "'get_order' is given twice"),
+    (SHOP.replace("retries: 1", "retrys: 1"), "tools.get_order.retrys: there is no such"),
+    (SHOP.replace("retries: 1", "retries: many"), "tools.get_order: Tool 'get_order': retries"),
+    (SHOP.replace("post", "send"), "tools.place_order.method"),
+    (SHOP.replace("/archive/{id}", "/archive/{key}"), "tools.get_archived.path: 'key'"),
+    (SHOP.replace("path: /orders\n", "path: .other/orders\n"), "tools.place_order.path"),
+    (SHOP.replace("item: {type: string}", "item: {type: text}"), "parameters.item.type"),
+    (SHOP.replace("X-Trace", "Host"), "tools.get_order.parameters.Host"),
+    (SHOP.replace("use: get_archived", "use: other"), "on_error.http_5xx[0].use: this file"),
+    (SHOP.replace("use: get_archived", "use: get_order"), "in a circle"),
+    (SHOP.replace("skip", "ignore"), "on_error.http_5xx[1]"),
+    (SHOP.replace("${SHOP_URL}", "file://"), "base_url: must be a full"),
+    ("swagger: '2.0'", "only OpenAPI 3"),
+    (PETS.replace("http://127.0.0.1:{port}", ""), "servers[0].url: is relative"),
+    (PETS.replace("/api", "/${SHOP_KEY}"), "servers[0].url"),
+    (PETS.replace("parameters/Id", "parameters/Di"), "parameters[0].$ref: nothing is at"),
+    (PETS.replace('"#/components/p', '"other.yaml#/components/p'), "within this file"),
+    (PETS.replace("{name: id, in", "{$ref: '#/components/parameters/Id', in"), "in a circle"),
+    (PETS.replace("integer, readOnly", "int, readOnly"), "schemas.Pet.properties.id.type"),
+    (PETS.replace("addPet", "pets_list"), "paths./pets.post.operationId"),
+]
+
+
+@pytest.mark.parametrize(("text", "message"), MISTAKES, ids=[message for _, message in MISTAKES])
+def test_a_mistake_names_the_file_and_the_field(tmp_path, text, message):
+    (tmp_path / "tools.yaml").write_text(text, "utf-8")
+    with pytest.raises(ConfigError, match=rf"tools\.yaml: .*{re.escape(message)}"):
+        HttpTools(tmp_path / "tools.yaml")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("absent.yaml", {}, "absent.yaml: No such file"),
+        ("shop.yaml", {"only": ["get_ordr"]}, "no tool named 'get_ordr'"),
+        ("shop.yaml", {"options": {"nope": {}}}, "no tool named 'nope'"),
+        ("shop.yaml", {"options": {"retries": 2}}, "options maps tool names"),
+        ("shop.yaml", {"options": {"*": {"isolated": True}}}, "isolated"),
+        ("shop.yaml", {"base_url": "localhost"}, "base_url must be"),
+        ("pets.yaml", {"only": ["uploadPhoto"]}, "neither JSON nor"),
+    ],
+)
+def test_a_mistake_in_the_arguments(name, options, message):
+    with pytest.raises(ConfigError, match=message):
+        HttpTools(FILES / name, **options)
+
+
+def places(data):
+    for key in data if isinstance(data, dict) else range(len(data)):
+        yield data, key
+        if isinstance(data[key], dict | list):
+            yield from places(data[key])
+
+
+@pytest.mark.parametrize("text", [SHOP, PETS], ids=["own", "openapi"])
+def test_any_wrong_value_is_a_config_error_or_harmless(tmp_path, text):
+    chance, path, refused = random.Random(1), tmp_path / "tools.json", 0
+    original = parse("", text.encode()).value
+    for _ in range(80):
+        data = copy.deepcopy(original)
+        holder, key = chance.choice(list(places(data)))
+        holder[key] = chance.choice([None, True, -1, "", "x", [], [[]], [1], {}, {"x": None}])
+        path.write_text(json.dumps(data))
+        try:
+            HttpTools(path)
+        except ConfigError as error:
+            assert str(error).startswith(f"{path}: ")
+            refused += 1
+    assert refused > 20
