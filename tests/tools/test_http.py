@@ -40,6 +40,11 @@ def hang_up(request):
     return web.Response()
 
 
+def garble(request):
+    request.transport.write(b"this is not HTTP\r\n\r\n")
+    return web.Response()
+
+
 async def test_arguments_go_to_their_places(shop, server):
     seen = await call(shop, "get_order", id="a/b?c#${SHOP_KEY}", tags=["x&key=y", 2.0])
     assert seen.value == {"id": 7}
@@ -79,6 +84,7 @@ async def test_a_write_sends_its_body_and_the_idempotency_key(shop, server):
     ("name", "answer", "requests", "action"),
     [
         ("place_order", hang_up, 1, "hand_over"),
+        ("place_order", garble, 1, "hand_over"),
         ("cancel_order", hang_up, 1, "hand_over"),
         ("place_order", lambda _: web.Response(status=504), 1, "hand_over"),
         ("place_order", lambda _: redirect("/v1/orders/7"), 1, "hand_over"),

@@ -37,7 +37,9 @@ def test_the_server_comes_from_the_description():
 
 
 MISTAKES = [
-    ("", "base_url: must be text, but is missing"),
+    ("", "it is empty"),
+    ("tools: {}", "base_url: must be text, but is missing"),
+    ("tools: !!bool maybe", "does not fit"),
     ("- a", "the top level: must be a mapping"),
     ("tools:\n\ta: 1", "line 2"),
     ("tools: !!python/name:os.getcwd", "line 1"),

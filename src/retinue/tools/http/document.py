@@ -63,6 +63,10 @@ def parse(name: str, content: bytes) -> Node:
         raise ConfigError(f"it is nested more than {MAX_NESTING} levels deep.") from None
     except ValueError as error:
         raise ConfigError(str(error)) from None
+    except LookupError:
+        raise ConfigError("a value does not fit its !! tag.") from None
+    if data is None:
+        raise ConfigError("it is empty.")
     _check_extent(data)
     return Node(data)
 

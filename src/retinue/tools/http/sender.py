@@ -47,12 +47,15 @@ class Sender:
     async def send(self, endpoint: Endpoint, repeatable: bool, /, **arguments: Any) -> Any:
         secrets = [*endpoint.service.headers.values(), *endpoint.service.query.values()]
         client = self._client(endpoint.method, repeatable)
+        request = _request(endpoint, arguments)
         try:
-            response = await _follow(client, _request(endpoint, arguments), endpoint.service.hosts)
+            response = await _follow(client, request, endpoint.service.hosts)
             async with aclosing(response):
                 limit = MAX_RESPONSE_BYTES if response.is_success else _MAX_ERROR_BYTES
                 body = await _read(response, limit)
-        except httpx.HTTPError as error:
+        except Failure:
+            raise
+        except Exception as error:  # Some of aiohttp's errors arrive untranslated.
             code = "unreachable" if as_failure(error).code == "unreachable" else "connection"
             message = hide(f"the request failed: {describe(error)}", secrets)
             in_doubt = code != "unreachable"
@@ -77,7 +80,8 @@ class Sender:
             HttpxAiohttpClient if repeatable or method in ("POST", "PATCH") else httpx.AsyncClient
         )
         if kind not in self._clients:
-            limits = httpx.Limits(max_connections=None)
+            # Many servers drop a line after five idle seconds, which would put a write in doubt.
+            limits = httpx.Limits(max_connections=None, keepalive_expiry=4)
             self._clients[kind] = kind(timeout=None, limits=limits)
         return self._clients[kind]
 
