@@ -52,10 +52,11 @@ class ModelClient:
         except ConfigError as error:
             raise ModelError(str(error), kind="rejected", maybe_billed=False) from None
         sent = prompt if model.native_tools else json_tools.translate(prompt)
+        stream = on_text is not None
         try:
-            body = _encode(wire.request(sent, model.settings, stream=on_text is not None))
+            body = _encode(wire.request(sent, model.settings, stream=stream))
             route = self._route(model, wire, base_url, key)
-            request = route.request(body, model.timeout)
+            request = route.request(body, model.timeout, stream=stream)
             if on_sent is not None:
                 on_sent()
             # A translated answer is JSON around the text, so the text is passed on at the end.
@@ -102,9 +103,8 @@ class _Reader:
 
     def start(self, response: httpx.Response) -> None:
         self.response = response
-        if response.status_code == 200 and "event-stream" in response.headers.get(
-            "content-type", ""
-        ):
+        content_type = response.headers.get("content-type", "")
+        if response.status_code == 200 and "event-stream" in content_type:
             self.stream = self.wire.stream()
 
     def add(self, chunk: bytes) -> None:

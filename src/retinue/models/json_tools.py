@@ -19,36 +19,42 @@ from retinue.protocol.chat import (
     UserTurn,
 )
 
+# The smallest models are sensitive to this wording: without the two hints they guess instead of
+# calling a tool, or call it again instead of answering.
 _GUIDE = """\
 You can use these tools:
 {tools}
 
-Reply in JSON. To use a tool, write {{"next": {{"tool": NAME, "arguments": {{...}}}}}}.
-When you know the answer, write {{"next": {{"answer": ANSWER}}}}."""
-_AFTER_RESULT = 'If that is enough, write {"next": {"answer": ANSWER}}.'
+Reply in JSON. To use a tool, write {{"next": {{"tool": "...", "arguments": {{...}}}}}}.
+When you know the answer, write {{"next": {{"answer": {answer}}}}}."""
+_AFTER_TASK = "Start with a tool, if one can help."
+_AFTER_RESULT = "Now answer the question from this result, or use another tool."
 
 
 def translate(prompt: Prompt) -> Prompt:
     """The same conversation with no tools, tool calls or tool results in it."""
     if not prompt.tools:
         return prompt
+    typed = prompt.schema is not None
     names: dict[str, str] = {}
     turns: list[Turn] = []
     for turn in prompt.turns:
         if isinstance(turn, Answer):
             names |= {call.id: call.name for call in turn.tool_calls}
-            turn = Answer(_as_written(turn, typed=prompt.schema is not None))
+            turn = Answer(_as_written(turn, typed=typed))
         elif isinstance(turn, ToolResult):
             outcome = "failed" if turn.failed else "returned"
             tool = names.get(turn.call_id, "")
             turn = UserTurn(f"The tool {tool} {outcome}: {turn.text}\n{_AFTER_RESULT}")
+        elif not turns:
+            turn = replace(turn, text=f"{turn.text}\n\n{_AFTER_TASK}")
         # Many chat templates insist that the two sides take turns.
         if isinstance(turn, UserTurn) and turns and isinstance(last := turns[-1], UserTurn):
             turns[-1] = replace(last, text=f"{last.text}\n\n{turn.text}")
         else:
             turns.append(turn)
     return Prompt(
-        system=f"{prompt.system}\n\n{_guide(prompt.tools)}".lstrip(),
+        system=f"{prompt.system}\n\n{_guide(prompt.tools, typed)}".lstrip(),
         turns=tuple(turns),
         output_cap=prompt.output_cap,
         schema=_step_schema(prompt.tools, prompt.schema, prompt.must_answer),
@@ -73,9 +79,9 @@ def read(answer: Answer, prompt: Prompt) -> Answer:
 
 
 @by_identity
-def _guide(tools: tuple[ToolSpec, ...]) -> str:
+def _guide(tools: tuple[ToolSpec, ...], typed: bool) -> str:
     lines = [f"- {t.name}: {t.description} Arguments: {_dump(t.parameters)}" for t in tools]
-    return _GUIDE.format(tools="\n".join(lines))
+    return _GUIDE.format(tools="\n".join(lines), answer="{...}" if typed else '"..."')
 
 
 @by_identity

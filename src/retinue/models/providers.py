@@ -90,7 +90,8 @@ PROVIDERS = {
         schema_tokens=50,
     ),
     # anthropic types/message_create_params.py. Tools and structured output each add a hidden
-    # system prompt (the guides to tool use and to structured outputs).
+    # system prompt (the guides to tool use and to structured outputs). The size of the
+    # second is not published.
     "anthropic": Provider(
         wire="messages",
         url="https://api.anthropic.com/v1",
@@ -107,6 +108,7 @@ PROVIDERS = {
     ),
     # Thinking shows only in `total_tokens` (pydantic-ai providers/openai.py). Each step's first
     # call needs its thought signature back, or the placeholder (pydantic-ai models/google.py).
+    # JSON output beside tools is a 400 (github.com/googleapis/python-genai/issues/867).
     "gemini": Provider(
         url="https://generativelanguage.googleapis.com/v1beta/openai",
         key_env="GEMINI_API_KEY",
@@ -131,7 +133,7 @@ PROVIDERS = {
         schema_tokens=50,
     ),
     # Any model may be behind it, so it gets the largest allowances. `reasoning_details` goes
-    # back (the guides to reasoning tokens and to prompt caching).
+    # back (openrouter.ai/docs/use-cases/reasoning-tokens).
     "openrouter": Provider(
         url="https://openrouter.ai/api/v1",
         key_env="OPENROUTER_API_KEY",

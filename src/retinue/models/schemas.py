@@ -90,7 +90,7 @@ def _closed(node: JsonSchema, enforced: set[str]) -> JsonSchema:
     kinds = kind if isinstance(kind, list) else [kind]
     is_map = "properties" not in node or node.get("additionalProperties", False) is not False
     if (
-        (kind is None and "anyOf" not in node)
+        (kind is None) != ("anyOf" in node)
         or ("object" in kinds and is_map)
         or ("array" in kinds and not isinstance(node.get("items"), dict))
         or node.keys() & {"allOf", "prefixItems", "patternProperties", "not"}

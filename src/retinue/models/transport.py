@@ -38,12 +38,17 @@ class Route:
     url: httpx.URL
     headers: httpx.Headers
 
-    def request(self, body: bytes, timeout: float) -> httpx.Request:
+    def request(self, body: bytes, timeout: float, *, stream: bool) -> httpx.Request:
         # Connecting gives up first, so that a server that cannot be reached costs nothing.
         extensions = {"timeout": {"connect": min(_CONNECT_SECONDS, timeout * 0.8)}}
-        return httpx.Request(
+        request = httpx.Request(
             "POST", self.url, headers=self.headers, content=body, extensions=extensions
         )
+        if stream and self.url.scheme == "http":
+            # llama-server hangs up after a stream without saying so, which would fail the next
+            # request. With no TLS, a new connection costs next to nothing.
+            request.headers["connection"] = "close"
+        return request
 
 
 class Connections:

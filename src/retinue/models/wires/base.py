@@ -28,6 +28,7 @@ Json: TypeAlias = dict[str, Any]
 Finish: TypeAlias = Literal["stop", "length", "refusal", "context"]
 
 _MAX_TOKENS = 10**9
+_COUNTED_APART = ("role", "content", "text")  # in the allowance for a message, or as its text
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
@@ -89,7 +90,7 @@ class Wire(ABC):
     def write_format(self, schema: JsonSchema) -> Json | None: ...
 
     @abstractmethod
-    def read(self, body: Json) -> Reply: ...
+    def read(self, body: Json, cap: int) -> Reply: ...
 
     def headers(self, settings: Mapping[str, Any] | None) -> tuple[tuple[str, str], ...]:
         return ()
@@ -106,7 +107,7 @@ class Wire(ABC):
     def answer(self, body: Json, prompt: Prompt) -> Answer:
         if body.get("error"):
             raise ReportedError(body["error"])
-        reply = self.read(body)
+        reply = self.read(body, prompt.output_cap)
         if not isinstance(reply.text, str):
             raise TypeError("the answer is not text")
         usage = reply.usage
@@ -143,12 +144,12 @@ class Wire(ABC):
         if prompt.tools:
             total += _written_tools(self, prompt.tools)[1]
         for turn in prompt.turns:
-            if isinstance(turn, Answer) and (turn.tool_calls or self.opaque(turn)):
-                total += _json_size(self.write_answer(turn))
-            elif isinstance(turn, ToolResult):
-                total += _utf8_size(turn.text) + _utf8_size(turn.call_id)
-            else:
-                total += _utf8_size(turn.text)
+            total += _utf8_size(turn.text)
+            if isinstance(turn, ToolResult):
+                total += _utf8_size(turn.call_id)
+            elif isinstance(turn, Answer) and (turn.tool_calls or self.opaque(turn)):
+                for item in self.write_answer(turn):
+                    total += _json_size({k: v for k, v in item.items() if k not in _COUNTED_APART})
         return total
 
     def hidden_tokens(self, prompt: Prompt) -> int:

@@ -147,7 +147,7 @@ class Completions(Wire):
             spec |= {"schema": closed, "strict": True}
         return {"type": "json_schema", "json_schema": spec}
 
-    def read(self, body: Json) -> Reply:
+    def read(self, body: Json, cap: int) -> Reply:
         choice = body["choices"][0]
         reason = choice.get("finish_reason")
         if choice.get("error") or reason in _BROKEN_OFF:

@@ -112,7 +112,7 @@ class Messages(Wire):
         closed = schemas.strict(schema, "anthropic")  # there is no lenient mode
         return {"type": "json_schema", "schema": closed} if closed else None
 
-    def read(self, body: Json) -> Reply:
+    def read(self, body: Json, cap: int) -> Reply:
         reason = body["stop_reason"]
         reply = Reply("", _FINISH.get(reason, "stop"), _usage(body.get("usage")))
         if reason == "schema_enforcement_failed":  # paid for, but nothing in it may be used

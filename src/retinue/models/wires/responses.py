@@ -95,7 +95,7 @@ class Responses(Wire):
             "strict": strict,
         }
 
-    def read(self, body: Json) -> Reply:
+    def read(self, body: Json, cap: int) -> Reply:
         reply = Reply("", "stop", openai_usage(body.get("usage"), "input_tokens", "output_tokens"))
         status = body.get("status") or "completed"
         if status == "incomplete":
@@ -103,6 +103,8 @@ class Responses(Wire):
             reply.finish = "refusal" if reason == "content_filter" else "length"
         elif status != "completed":
             raise ReportedError(f"the response ended as {status!r}")
+        elif reply.usage and reply.usage.output_tokens >= cap:
+            reply.finish = "length"  # llama-server calls an answer complete even if it cut it off
 
         output = body["output"]
         messages = [item for item in output if item["type"] == "message"]
