@@ -26,7 +26,7 @@ LAYERS = (
     "service",
     "cli",
 )
-MAY_IMPORT_ANYTHING = {"__init__.py", "testing.py"}
+MAY_IMPORT_ANYTHING = {"__init__.py", "events.py", "testing.py"}
 # The convenience methods of teams, previews and runs, such as `team.run()`, live in these.
 MAY_DEFER_IMPORTS = {"roles/team.py", "cost/preview.py", "coordinator/run.py"}
 

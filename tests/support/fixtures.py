@@ -1,1 +1,79 @@
-"""Fixtures that use the library itself."""
+"""Runtimes and models for tests, and a check that every run stays under its ceiling."""
+
+import pytest
+
+from retinue import Cause, Model, Price, Runtime
+from retinue.coordinator import ray_start
+from retinue.coordinator.execution import Execution
+from retinue.models import caller
+from retinue.testing import ScriptedModel
+
+
+@pytest.fixture
+def model(provider):
+    """The stand-in provider, at $1 a million tokens in and $2 out."""
+    return Model("stand-in", base_url=provider.url, price=Price(input=1, output=2))
+
+
+@pytest.fixture
+def runtime():
+    with Runtime(ray=None, store=":memory:") as runtime:
+        yield runtime
+
+
+@pytest.fixture(scope="session")
+def local_ray():
+    """Keeps one Ray going, which every `Runtime(ray="local")` of the session then shares."""
+    ray_start.connection.acquire("local").result()
+    yield
+    ray_start.connection.release()
+
+
+@pytest.fixture
+def ray_runtime(local_ray, tmp_path):
+    with Runtime(store=tmp_path / "store") as runtime:
+        yield runtime
+
+
+@pytest.fixture(params=["in-process", pytest.param("ray", marks=pytest.mark.slow)])
+def any_runtime(request):
+    return request.getfixturevalue("ray_runtime" if request.param == "ray" else "runtime")
+
+
+@pytest.fixture
+def script():
+    """Makes scripted models, and checks at the end that each was used exactly as written."""
+    made = []
+
+    def make(*replies, **options):
+        made.append(ScriptedModel(replies, **options))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.assert_complete()
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    """Shortens the backoff between attempts at a model, in this process."""
+    monkeypatch.setattr(caller, "FIRST_BACKOFF", 0.001)
+
+
+@pytest.fixture(autouse=True)
+def no_run_passes_its_ceiling(monkeypatch):
+    """A ceiling allows for no crash, no resume and no provider that ignores the cap."""
+    runs, run_as_usual = [], Execution.run
+
+    async def run_and_note(execution, refusal):
+        run = await run_as_usual(execution, refusal)
+        is_undisturbed = execution.journal.epoch == 1 and not execution.dispatcher.lost_a_host
+        if is_undisturbed and run.cause is not Cause.OVERRUN:
+            runs.append(run)
+        return run
+
+    monkeypatch.setattr(Execution, "run", run_and_note)
+    yield
+    for run in runs:
+        assert run.cost.usd <= run.preview.usd.ceiling
+        assert run.cost.tokens <= run.preview.tokens.ceiling

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import time
 from collections import Counter
@@ -30,7 +31,7 @@ class BoardAccess:
         self._role = role
         self._readable = {role, *reads}
         self._granted: set[tuple[str, tuple[int, ...]]] = set()
-        self._step = step
+        self._step = self._scope = step
         self._replaying = replaying
         self._uses: Counter[str] = Counter()
 
@@ -61,6 +62,12 @@ class BoardAccess:
     async def append(self, key: str, item: Any) -> ContextRef:
         """Adds an item to the list at `key`. Items appended at the same time are all kept."""
         return await self._write(key, item, append=True)
+
+    def _within(self, scope: str) -> BoardAccess:
+        """The same rights, for a tool call that numbers its own reads and writes."""
+        access = copy.copy(self)
+        access._scope, access._uses = scope, Counter()
+        return access
 
     def _grant(self, ref: ContextRef) -> None:
         self._granted.add((ref.entry, ref.path))
@@ -120,7 +127,7 @@ class BoardAccess:
     def _next_id(self, label: str) -> str:
         # Counted for each address, so that ids do not depend on how concurrent calls interleave.
         self._uses[label] += 1
-        return f"{self._step}:{label}:{self._uses[label]}"
+        return f"{self._scope}:{label}:{self._uses[label]}"
 
     def _note(self, id: str, refs: Sequence[ContextRef]) -> None:
         read = Read(self._role, self._step, tuple(refs), time.time())

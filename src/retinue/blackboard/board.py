@@ -14,7 +14,6 @@ from retinue.protocol.messages import ContextRef
 from retinue.store.base import Record
 from retinue.store.journal import Journal, parse, record
 
-MAX_ENTRY_BYTES = 64 * 2**20
 INLINE_BYTES = 1024
 CACHED_ENTRIES = 128
 
@@ -32,6 +31,10 @@ def result_ref(namespace: str, step: str) -> ContextRef:
 def working_ref(namespace: str, step: str) -> ContextRef:
     """Where a step keeps a by-product, which `reads` does not list."""
     return ContextRef(namespace=namespace, key=f"~{step}")
+
+
+def is_working(ref: ContextRef) -> bool:
+    return ref.key.startswith("~")
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,9 @@ class Board:
                         f"not {expect}. Read it again, or use append."
                     )
                 if append and earlier and not earlier[-1].appended:
-                    raise BoardError(f"{namespace}/{key} was written whole, so cannot be appended to.")
+                    raise BoardError(
+                        f"{namespace}/{key} was written whole, so cannot be appended to."
+                    )
                 ref = ContextRef(namespace=namespace, key=key, version=len(earlier) + 1)
                 if await self.journal.first(*_records(ref, value, step, append)) is None:
                     return ref
@@ -201,10 +206,6 @@ class Board:
 def _records(ref: ContextRef, value: Value, step: str, appended: bool) -> list[Record]:
     content = value.dump()
     size = len(content)
-    if size > MAX_ENTRY_BYTES:
-        raise BoardError(
-            f"A value of {size / 2**20:.0f} MB is over the limit of {MAX_ENTRY_BYTES >> 20} MB."
-        )
     digest = hashlib.sha256(content).hexdigest() if size > INLINE_BYTES else None
     inline = None if digest else content.decode()
     entry = Entry(

@@ -12,7 +12,7 @@ import sys
 import typing
 import uuid
 from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
@@ -20,6 +20,7 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from retinue.protocol.errors import BoardError, describe
 
+MAX_BYTES = 64 * 2**20
 MAX_NESTING = 64
 
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -79,9 +80,13 @@ class Value:
 
     def dump(self) -> bytes:
         try:
-            return to_json((self.data, self.shape))
+            content = to_json((self.data, self.shape))
         except PydanticSerializationError:
             raise BoardError("Text with an unpaired surrogate cannot be stored.") from None
+        if len(content) > MAX_BYTES:
+            size = math.ceil(len(content) / 2**20)
+            raise BoardError(f"A value of {size} MB is over the limit of {MAX_BYTES >> 20} MB.")
+        return content
 
     @classmethod
     def load(cls, body: str) -> Value:
@@ -168,7 +173,8 @@ class Codec:
         return _dict_of(labels, parts, [[key.data, key.shape] for key in keys])
 
     def _encode_object(self, value: Any) -> Value:
-        kind, name = type(value), _name(type(value))
+        kind: type = type(value)
+        name = _name(kind)
         if self.types.setdefault(name, kind) is not kind:
             raise BoardError(f"Two different classes in this run are both named {name}.")
         try:
@@ -198,16 +204,21 @@ class Codec:
         )
 
     def _find(self, name: str) -> type | None:
-        if name in self.types:
-            return self.types[name]
-        # Stored data never causes an import: only modules that are already loaded are searched.
-        module, _, path = name.partition(":")
-        found = reduce(lambda at, part: getattr(at, part, None), path.split("."), sys.modules.get(module))
-        if isinstance(found, type) and _is_object(found):
+        if found := self.types.get(name) or self.loaded(name):
             return self.types.setdefault(name, found)
         # A script is `__main__` when run, and has its file's name when the command line loads it.
+        path = name.partition(":")[2]
         namesakes = [kind for kind in self.types.values() if kind.__qualname__ == path]
         return namesakes[0] if len(namesakes) == 1 else None
+
+    @staticmethod
+    def loaded(name: str) -> type | None:
+        """The class, if its module is already loaded. Stored data never causes an import."""
+        module, _, path = name.partition(":")
+        found: object = sys.modules.get(module)
+        for part in path.split("."):
+            found = getattr(found, part, None)
+        return found if isinstance(found, type) and _is_object(found) else None
 
 
 def _name(kind: type) -> str:

@@ -35,8 +35,10 @@ class Account:
         return f"account/{self.name}"
 
     @property
-    def period(self) -> str:
-        return datetime.now(UTC).strftime("%Y-%m-%d" if self.per == "day" else "%Y-%m")
+    def scope(self) -> str:
+        return datetime.now(UTC).strftime(
+            "usd in %Y-%m-%d" if self.per == "day" else "usd in %Y-%m"
+        )
 
 
 @dataclass(frozen=True)

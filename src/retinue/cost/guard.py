@@ -140,17 +140,6 @@ class Guard:
         charge = _charge(reservation.id, request, "free", _NO_USAGE, 0, reservation.started)
         await self._close(reservation, charge, ())
 
-    async def fits(self, request: Request) -> bool:
-        """Whether the money not yet spent would cover a request. It reserves nothing."""
-        claims = [claim for claim in self._claims(request) if claim.consumed and claim.limit]
-        for space in {claim.space for claim in claims}:
-            balances = await self._journal.store.balances(space)
-            for claim in claims:
-                spent = balances[claim.scope].spent if claim.scope in balances else 0
-                if claim.space == space and not Short(claim, spent).could_fit:
-                    return False
-        return True
-
     def close(self) -> None:
         if self._renewer:
             self._renewer.cancel()
@@ -194,8 +183,7 @@ class Guard:
             limit = to_nanos(budget.per_role[request.role])
             claims.append(Claim(space, f"usd of {request.role}", nanos, limit))
         if nanos and (account := budget.account):
-            scope = f"usd in {account.period}"
-            claims.append(Claim(account.space, scope, nanos, to_nanos(account.usd)))
+            claims.append(Claim(account.space, account.scope, nanos, to_nanos(account.usd)))
         if throttle := request.throttle:
             claims.append(Claim(_MODELS, f"slots of {throttle.model}", 1, throttle.at_once, False))
         return claims
@@ -252,21 +240,27 @@ DEFAULT_CAP_ADVICE = (
 
 async def forfeit(store: Store, holds: Iterable[Hold]) -> None:
     """Charges holds whose holder will never settle them."""
-    commits = []
-    for hold in holds:
-        charge = replace(parse(Charge, hold.note), ended=time.time()) if hold.note else None
-        commits.append(store.commit(Commit(hold.space, settlements=[_settlement(hold, charge)])))
-    await asyncio.gather(*commits)
+    commits = [Commit(hold.space, settlements=[_forfeiture(hold)]) for hold in holds]
+    await asyncio.gather(*map(store.commit, commits))
 
 
 async def forfeit_abandoned(journal: Journal, holder: str = "") -> None:
     """Charges a run's open reservations: all of them, or those of one dead holder."""
     prefix = f"{CHARGES}/{holder}"
     holds = await journal.store.holds()
-    await forfeit(
-        journal.store,
-        [hold for hold in holds if hold.space == journal.space and hold.id.startswith(prefix)],
+    # Through the journal, so that a stale owner cannot charge those of the new one.
+    await journal.commit(
+        settlements=[
+            _forfeiture(hold)
+            for hold in holds
+            if hold.space == journal.space and hold.id.startswith(prefix)
+        ]
     )
+
+
+def _forfeiture(hold: Hold) -> Settlement:
+    charge = replace(parse(Charge, hold.note), ended=time.time()) if hold.note else None
+    return _settlement(hold, charge)
 
 
 def _settlement(hold: Hold, charge: Charge | None) -> Settlement:
@@ -304,7 +298,9 @@ def _rate_claims(throttle: Throttle | None, tokens: int, *, limited: bool) -> li
     )
     # A request whose worst case is over the whole rate goes alone, rather than never.
     return [
-        Claim(_MODELS, f"{unit} of {throttle.model}", min(n, rate), rate if limited else None, False)
+        Claim(
+            _MODELS, f"{unit} of {throttle.model}", min(n, rate), rate if limited else None, False
+        )
         for unit, n, rate in rates
         if rate
     ]

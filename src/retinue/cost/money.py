@@ -21,6 +21,6 @@ def format_usd(usd: float | Decimal) -> str:
     """Cents for large sums, and three significant digits for small ones."""
     if math.isinf(usd):
         return "unbounded"
-    places = 2 if usd == 0 else min(9, max(2, 2 - math.floor(math.log10(abs(usd)))))
+    places = 2 if usd == 0 else min(9, max(2, 2 - math.floor(math.log10(abs(float(usd))))))
     whole, fraction = f"{usd:,.{places}f}".split(".")
     return f"${whole}.{fraction.rstrip('0').ljust(2, '0')}"

@@ -12,9 +12,12 @@ RetinueError
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from retinue.protocol.status import Cause, Status
+
+if TYPE_CHECKING:
+    from retinue.protocol.messages import ContextRef
 
 MAX_REASON_BYTES = 600
 
@@ -76,9 +79,27 @@ class RunIncomplete(RetinueError):
 class Stop(RunIncomplete):
     """Ends a task early, with a typed cause and a reason short enough for a message."""
 
-    def __init__(self, cause: Cause, reason: str) -> None:
-        super().__init__(clip(reason, MAX_REASON_BYTES), cause.status)
+    def __init__(self, cause: Cause, reason: str, handover: ContextRef | None = None) -> None:
+        # Control characters would swell when escaped, and could steer a terminal.
+        printable = "".join(c if c.isprintable() else " " for c in reason[: MAX_REASON_BYTES + 1])
+        super().__init__(clip(printable, MAX_REASON_BYTES), cause.status)
         self.cause = cause
+        self.handover = handover
+
+    @staticmethod
+    def of(error: BaseException, culprit: str) -> Stop:
+        """Any error as a reason to stop."""
+        if isinstance(error, BaseExceptionGroup):
+            waiting = error.subgroup(Suspended)
+            return Stop.of((waiting or error).exceptions[0], culprit)
+        if isinstance(error, Stop):
+            return error
+        if isinstance(error, Suspended):
+            return error.stop
+        if isinstance(error, StoreError):
+            return Stop(Cause.STORE, str(error))
+        cause = Cause.TOOL if isinstance(error, ToolError) else Cause.ERROR
+        return Stop(cause, f"{culprit} failed: {describe(error)}")
 
 
 class Suspended(BaseException):

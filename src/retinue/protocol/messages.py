@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 from pydantic_core import to_json
 
-MAX_PAYLOAD_BYTES = 1024
+MAX_PAYLOAD_BYTES = 1280
 
-MessageType: TypeAlias = Literal["task", "pack", "note", "result", "failure"]
+MessageType: TypeAlias = Literal["task", "pack", "note", "undo", "result", "failure"]
 
 
 class ContextRef(BaseModel):

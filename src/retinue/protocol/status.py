@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 
 class Status(StrEnum):
@@ -70,3 +71,10 @@ class Failed:
     """Stands in for an item that `FanOut(on_error="keep")` could not finish."""
 
     reason: str
+
+
+@dataclass(frozen=True)
+class Partial:
+    """The best answer that a role could give when it ran out of steps or money."""
+
+    answer: Any

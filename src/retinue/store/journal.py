@@ -25,7 +25,7 @@ def record(topic: str, id: str, value: object) -> Record:
 
 def parse(kind: type[T], body: str) -> T:
     try:
-        value: T = _adapter(kind).validate_json(body)  # type: ignore[arg-type]
+        value: T = adapter_for(kind).validate_json(body)  # type: ignore[arg-type]
     except ValidationError as error:
         raise StoreError(
             f"The store holds a damaged {kind.__name__} record: {error.errors()[0]['msg']}."
@@ -34,7 +34,7 @@ def parse(kind: type[T], body: str) -> T:
 
 
 @cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
+def adapter_for(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import importlib
 import inspect
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +18,7 @@ from retinue.models.breaker import Breaker
 from retinue.protocol.chat import JsonSchema, ToolSpec
 from retinue.protocol.errors import ConfigError, describe
 from retinue.tools.contract import check_contract
+from retinue.tools.portable import portable
 from retinue.tools.rules import OnError
 from retinue.tools.signature import PythonSignature, Signature
 from retinue.tools.threads import Threads
@@ -125,7 +124,7 @@ class Tool(Generic[P, R]):
         return f"Tool({self.name!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "function": _DecoratedFunction.find(self.function) or self.function}
+        return {**vars(self), "function": portable(self.function)}
 
     @property
     def spec(self) -> ToolSpec:
@@ -246,35 +245,3 @@ def _rule_lists(on_error: object) -> dict[str, tuple[OnError, ...]]:
         if not isinstance(code, str) or not all(isinstance(rule, OnError) for rule in rules):
             raise ConfigError(f"on_error[{code!r}] must pair a code with rules, {example}.")
     return lists
-
-
-@dataclass(frozen=True)
-class _DecoratedFunction:
-    """Pickles a function by name, although its name now belongs to the tool.
-
-    cloudpickle would otherwise copy it with its globals, which splits the module's state in two
-    and fails on any global lock or client.
-    """
-
-    module: str
-    name: str
-
-    @classmethod
-    def find(cls, function: Callable[..., Any]) -> _DecoratedFunction | None:
-        from cloudpickle import list_registry_pickle_by_value  # type: ignore[import-untyped]
-
-        module, name = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
-        owner = getattr(sys.modules.get(module), name, None)
-        if not isinstance(owner, Tool) or owner.function is not function:
-            return None
-        copied = ("__main__", *list_registry_pickle_by_value())
-        if any(f"{module}.".startswith(f"{each}.") for each in copied):
-            return None
-        return cls(module, name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _load_function, (self.module, self.name)
-
-
-def _load_function(module: str, name: str) -> Any:
-    return getattr(importlib.import_module(module), name).function

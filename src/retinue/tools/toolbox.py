@@ -68,6 +68,11 @@ class Toolbox:
         """The tool that a model may call by this name."""
         return self._current().get(name)
 
+    def declared(self, name: str) -> Tool | None:
+        """A tool by name, even one that only a failure rule can reach."""
+        reachable = (each for tool in self._current().values() for each in tool.reachable())
+        return self.find(name) or next((each for each in reachable if each.name == name), None)
+
     async def offered(self, task_text: str, limit: int) -> tuple[ToolSpec, ...]:
         """The healthy tools in a stable order, or the `limit` most relevant of them."""
         tools = self._current()

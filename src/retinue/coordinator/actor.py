@@ -1,0 +1,122 @@
+"""What runs inside a Ray actor."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import pickle
+import sys
+from collections import defaultdict
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from retinue.coordinator import host
+from retinue.coordinator.host import Host
+from retinue.coordinator.isolation import IsolatedTools
+from retinue.coordinator.shipping import ship
+from retinue.protocol.errors import RetinueError
+from retinue.store import open_store
+
+HEARTBEAT = 1.0
+EVENT_DELAY = 0.02
+"""An event waits this long for a reply to travel with."""
+
+
+class Surroundings(NamedTuple):
+    """The driver's own, for actors on its machine. Ray started them with another home."""
+
+    environment: dict[str, str]
+    path: list[str]
+    folder: str
+
+    @classmethod
+    def here(cls) -> Surroundings:
+        return cls(dict(os.environ), [os.path.abspath(each) for each in sys.path], os.getcwd())
+
+    def adopt(self) -> None:
+        own = ("RAY_", "CUDA_VISIBLE_DEVICES")  # Ray sets these for each worker
+        os.environ.update({k: v for k, v in self.environment.items() if not k.startswith(own)})
+        if "HOME" not in self.environment:
+            os.environ.pop("HOME", None)
+        sys.path[:] = dict.fromkeys([*self.path, *sys.path])
+        with suppress(OSError):
+            os.chdir(self.folder)
+
+
+class RoleActor:
+    """One call carries all that is ready in each direction, and none waits for a slow task."""
+
+    def __init__(self, store_location: str) -> None:
+        self._location = store_location
+        self._host: Host | None = None
+        self._isolated = IsolatedTools()
+        self._outbox: list[object] = []
+        self._parked: asyncio.Future[None] | None = None
+        self._is_urgent = False
+        self._turns: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
+        self._turns[0].set()
+        self._latest = 0
+
+    async def exchange(self, number: int, data: bytes) -> bytes:
+        """Returns as soon as there is news, or the next call has come to wait in its place."""
+        await self._turns[number].wait()  # Ray does not promise to keep calls in order
+        del self._turns[number]
+        self._latest = number
+        self._wake()
+        try:
+            for item in pickle.loads(data):
+                await self._receive(item)
+        finally:
+            self._turns[number + 1].set()
+        if not self._is_urgent:
+            loop = asyncio.get_running_loop()
+            parked = self._parked = loop.create_future()
+            timer = loop.call_later(EVENT_DELAY if self._outbox else HEARTBEAT, self._wake)
+            await parked
+            timer.cancel()
+        if number != self._latest:  # only the latest call takes news, which keeps it in order
+            return pickle.dumps([])
+        outbox, self._outbox, self._is_urgent = self._outbox, [], False
+        return pickle.dumps(outbox)
+
+    async def close(self) -> None:
+        if self._host:
+            await self._host.aclose()
+            await self._host.store.aclose()
+
+    async def node(self) -> str:
+        import ray
+
+        return str(ray.get_runtime_context().get_node_id())
+
+    async def _receive(self, item: Any) -> None:
+        if isinstance(item, Surroundings):
+            item.adopt()
+            self._isolated.surroundings = item
+            return
+        if self._host is None and isinstance(item, host.Define):
+            try:
+                store = await open_store(self._location)
+            except RetinueError as error:
+                self._send(host.Defined(item.digest, error, "", os.getpid()))
+                return
+            self._host = Host(store, self._send, partial(ship, same_machine=True), self._isolated)
+        if self._host:
+            self._host.receive(item)
+
+    def _send(self, item: object) -> None:
+        self._outbox.append(item)
+        if not isinstance(item, host.Happened):
+            self._is_urgent = True
+            self._wake()
+        elif len(self._outbox) == 1:
+            asyncio.get_running_loop().call_later(EVENT_DELAY, self._wake_for_events)
+
+    def _wake_for_events(self) -> None:
+        if self._outbox:
+            self._wake()
+
+    def _wake(self) -> None:
+        if self._parked and not self._parked.done():
+            self._parked.set_result(None)

@@ -1,0 +1,249 @@
+"""One owner's turn at a run: from taking it over to writing how it ended."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from retinue.blackboard.board import SEEDED_KEY, TASK, Board, working_ref
+from retinue.blackboard.values import Codec
+from retinue.coordinator import compensation
+from retinue.coordinator.dispatcher import Dispatcher
+from retinue.coordinator.estimator import Estimator
+from retinue.coordinator.fleet import Fleet
+from retinue.coordinator.outlook import Outlook
+from retinue.coordinator.previewing import limits_of
+from retinue.coordinator.records import (
+    ENDINGS,
+    OWNER_LEASE,
+    Compensation,
+    Ending,
+    State,
+    load_state,
+)
+from retinue.coordinator.run import Run, load_run
+from retinue.coordinator.topology import Step
+from retinue.cost import history
+from retinue.cost.budget import Cost
+from retinue.cost.estimate import Figures, Size, Spend
+from retinue.cost.guard import CHARGES, forfeit_abandoned
+from retinue.models.model import Model
+from retinue.protocol.errors import RetinueError, Stop, StoreError
+from retinue.protocol.events import Charge, Event, Started
+from retinue.protocol.messages import ContextRef, Message
+from retinue.protocol.status import Cause, Status
+from retinue.roles.role import Member
+from retinue.roles.task import Ticket
+from retinue.roles.team import Team
+from retinue.roles.work import MESSAGES, handover_packet
+from retinue.store.base import Balance, Store
+from retinue.store.journal import Journal, Superseded, parse, record
+
+TASK_REF = ContextRef(namespace=TASK, key=SEEDED_KEY)
+WATCH_INTERVAL = 0.25
+
+
+class Execution:
+    def __init__(
+        self,
+        store: Store,
+        fleet: Fleet,
+        estimator: Estimator,
+        codec: Codec,
+        state: State,
+        keys: Mapping[Model, str | None],
+        listener: Callable[[Event], None] | None,
+    ) -> None:
+        start, owner = state.start, state.owner
+        self.estimator = estimator
+        self.cast = estimator.cast
+        self.codec = codec
+        self.journal = Journal(store, start.id, owner.epoch)
+        self.board = Board(self.journal, codec)
+        self.ticket = Ticket(
+            start.id, owner.epoch, start.nonce, owner.budget, start.caller, keys, bool(listener)
+        )
+        self.dispatcher = Dispatcher(self, fleet)
+        self.is_partial = bool(owner.budget and owner.budget.partial)
+        self._state = state
+        self._limits = limits_of(owner.budget)
+        self._listener = listener
+        self._charges: list[Charge] = []
+        self._learned: defaultdict[history.Subject, list[Any]] = defaultdict(list)
+        self._began = time.monotonic()
+        self._body: asyncio.Task[ContextRef] | None = None
+        self._interruption: Stop | None = None
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, Charge):
+            self._charges.append(event)
+        if self._listener:
+            self._listener(event)
+
+    def learn(self, subject: history.Subject, row: Any) -> None:
+        if not (self.cast.scripted and subject.topic.startswith("shape|")):
+            self._learned[subject].append(row)
+
+    def learn_shape(self, team: Team, step: Step, counts: Mapping[str, float]) -> None:
+        if not step.replaying:
+            self.learn(self.cast.shape_subject(team), dict(counts))
+
+    def interrupt(self, stop: Stop) -> None:
+        if self._interruption is None:
+            self._interruption = stop
+            if self._body:
+                self._body.cancel()
+
+    async def outlook(self, step: Step, team: Team) -> Outlook:
+        """Where the run stands now, for a decision about `team`."""
+        balances = await self.journal.store.balances(self.journal.space)
+        nanos, tokens = (balances.get(scope, Balance()).spent for scope in ("usd", "tokens"))
+        used = Figures(nanos + step.held_back.nanos, tokens + step.held_back.tokens, self._seconds)
+        attached = [(label, Size.of(await self.board.read(ref))) for label, ref in step.attached]
+        written = {}
+        for role in team._walk():
+            for name in role.reads if isinstance(role, Member) else ():
+                if name in self.cast.roles:
+                    versions = await self.board.versions(name)
+                    sizes = [each[-1].size for key, each in versions.items() if key[0] != "~"]
+                    written[name] = Spend(tasks=len(sizes), result_bytes=sum(sizes))
+        return Outlook(self._limits.plus(used.scaled(-1)), step.later, tuple(attached), written)
+
+    async def run(self, refusal: str | None) -> Run[Any]:
+        """Always gives a `Run`, even if the store has failed."""
+        self._began = time.monotonic()
+        self.emit(Started(self.ticket.run_id))
+        watcher = asyncio.create_task(self._watch())
+        try:
+            outcome = Stop(Cause.BUDGET, refusal) if refusal else await self._attempt()
+            return await self._end(outcome)
+        finally:
+            watcher.cancel()
+
+    @property
+    def _seconds(self) -> float:
+        earlier = self._state.last_ending
+        return time.monotonic() - self._began + (earlier.seconds if earlier else 0)
+
+    async def _attempt(self) -> ContextRef | Stop:
+        self._body = asyncio.create_task(self._perform())
+        if self._interruption:
+            self._body.cancel()
+        timer = None
+        if (seconds := self._limits.seconds) < float("inf"):
+            late = Stop(Cause.DEADLINE, f"The run used up its budget of {seconds:g} s.")
+            timer = asyncio.get_running_loop().call_later(
+                seconds - self._seconds, self.interrupt, late
+            )
+        try:
+            return await self._body
+        except asyncio.CancelledError:
+            return self._interruption or Stop(Cause.CANCELLED, "The run was cancelled.")
+        except Exception as error:
+            return self._interruption or Stop.of(error, self.cast.team.name)
+        finally:
+            self._body = None
+            if timer:
+                timer.cancel()
+
+    async def _perform(self) -> ContextRef:
+        replaying = self.journal.epoch > 1
+        if replaying:
+            await forfeit_abandoned(self.journal)
+            if failure := await compensation.failure_being_undone(self.journal):
+                raise failure
+        return await Step(self, "0", "user", replaying).perform(self.cast.team, TASK_REF)
+
+    async def _watch(self) -> None:
+        """Notices a cancellation or a takeover from another process, and shows that it is alive."""
+        renewed = time.monotonic()
+        while True:
+            await asyncio.sleep(WATCH_INTERVAL)
+            with suppress(StoreError):  # the work itself reports an outage
+                if await self.journal.superseded():
+                    self.interrupt(Superseded())
+                if time.monotonic() - renewed > OWNER_LEASE / 3:
+                    await self.journal.store.renew([self._state.owner.lease.id], OWNER_LEASE)
+                    renewed = time.monotonic()
+
+    async def _end(self, outcome: ContextRef | Stop) -> Run[Any]:
+        journal, state = self.journal, self._state
+        try:
+            ending = await self._ending(outcome)
+            charges = await journal.all(Charge, CHARGES)
+            ending = replace(ending, cost=Cost.of(charges))
+            await asyncio.gather(
+                journal.commit(
+                    record(ENDINGS, str(ending.epoch), ending), settlements=[state.owner.release]
+                ),
+                journal.store.commit(history.lessons_commit(state.owner.nonce, self._learned)),
+            )
+            return await load_run(self.board, replace(state, last_ending=ending), charges)
+        except Superseded as superseded:
+            stop: Stop = superseded
+            with suppress(RetinueError):
+                if (newer := await self._as_the_new_owner_left_it()) is not None:
+                    return newer
+        except RetinueError as error:
+            stop = (
+                outcome
+                if isinstance(outcome, Stop) and outcome.cause is Cause.STORE
+                else Stop.of(error, "The run")
+            )
+        ending = Ending(
+            journal.epoch, time.time(), self._seconds, stop.status, stop.cause, stop.reason
+        )
+        return Run(self.board, replace(state, last_ending=ending), self._charges)
+
+    async def _ending(self, outcome: ContextRef | Stop) -> Ending:
+        journal = self.journal
+        if self.dispatcher.lost_a_host or isinstance(outcome, Stop):
+            await forfeit_abandoned(journal)
+        if isinstance(outcome, ContextRef):
+            return Ending(
+                journal.epoch, time.time(), self._seconds, Status.COMPLETED, output=outcome
+            )
+        reason = outcome.reason
+        undone: tuple[Compensation, ...] = ()
+        # A crash or an outage is no verdict on the work: the run is left whole, to be resumed.
+        if outcome.status is Status.FAILED and outcome.cause not in (Cause.STORE, Cause.CRASH):
+            undone = await compensation.compensate(self, outcome)
+        if undone:
+            reason = f"{reason} {compensation.summary(undone)}"
+        handover = outcome.handover or await self._hand_over(outcome)
+        return Ending(
+            journal.epoch,
+            time.time(),
+            self._seconds,
+            outcome.status,
+            outcome.cause,
+            reason,
+            handover=handover,
+            compensations=undone,
+        )
+
+    async def _hand_over(self, stop: Stop) -> ContextRef:
+        """The packet for a stop that was no single role's."""
+        page = await self.journal.store.scan(self.journal.space, MESSAGES, last=20)
+        messages = (parse(Message, body) for body in page.bodies)
+        trajectory = [
+            f"{m.sender} -> {m.recipient}: {m.type} {m.context_ref or ''}".strip() for m in messages
+        ]
+        name = self.cast.team.name
+        packet = self.codec.encode(handover_packet(name, "0", stop, TASK_REF, trajectory))
+        ref = working_ref(f"team:{name}", f"0:handover{self.journal.epoch}")
+        return await self.board.put(ref, packet, "0")
+
+    async def _as_the_new_owner_left_it(self) -> Run[Any] | None:
+        """A cancellation ends the run within moments. A resume goes on elsewhere."""
+        for _ in range(10):
+            state = await load_state(self.journal.store, self.ticket.run_id)
+            if state.ending:
+                return await load_run(self.board, state)
+            await asyncio.sleep(0.05)
+        return None

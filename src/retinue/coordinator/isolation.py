@@ -1,0 +1,99 @@
+"""Tools in Ray actors of their own, where a crash or a stuck call harms nothing else."""
+
+from __future__ import annotations
+
+import asyncio
+import pickle
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from retinue.coordinator.shipping import Pickled, Unshippable, ship
+from retinue.protocol.errors import ToolError
+from retinue.roles.task import Task
+from retinue.tools.failures import as_failure
+from retinue.tools.tool import Tool
+
+if TYPE_CHECKING:
+    from retinue.coordinator.actor import Surroundings
+
+ACTORS_PER_TOOL = 4
+
+
+class IsolatedTools:
+    """Each actor takes one call at a time, so killing it costs no other call."""
+
+    def __init__(self) -> None:
+        self.surroundings: Surroundings | None = None
+        self._idle: defaultdict[Tool, list[Any]] = defaultdict(list)
+        self._places: defaultdict[Tool, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(ACTORS_PER_TOOL)
+        )
+
+    async def run(self, task: Task, tool: Tool, arguments: dict[str, Any], key: str) -> Any:
+        import ray
+
+        ticket = task.visit.ticket
+        context = _IsolatedContext(ticket.run_id, ticket.caller, key)
+        async with self._places[tool]:
+            actor = self._idle[tool].pop() if self._idle[tool] else await self._start(tool)
+            try:
+                async with asyncio.timeout(tool.timeout):
+                    result, error = await actor.call.remote(arguments, context)
+            except BaseException as lost:
+                ray.kill(actor)
+                if isinstance(lost, TimeoutError):
+                    message = f"no answer within {tool.timeout:g} s, so it was killed"
+                    raise ToolError(message, code="timeout") from None
+                if isinstance(lost, ray.exceptions.RayError):
+                    raise ToolError("its process crashed", code="crash") from None
+                raise
+            self._idle[tool].append(actor)
+        if error:
+            raise error
+        return pickle.loads(result.data)
+
+    async def _start(self, tool: Tool) -> Any:
+        import ray
+
+        remote: Any = ray.remote(_ToolActor)
+        actor = remote.options(num_cpus=0).remote()
+        try:
+            await actor.load.remote(self.surroundings, ship(tool, same_machine=True))
+        except ray.exceptions.RayError:
+            raise ToolError(
+                "its process did not start", code="unreachable", retryable=True
+            ) from None
+        return actor
+
+
+class _ToolActor:
+    async def load(self, surroundings: Surroundings | None, tool: Pickled) -> None:
+        if surroundings:
+            surroundings.adopt()
+        self._tool: Tool = tool.open()
+
+    async def call(
+        self, arguments: dict[str, Any], context: object
+    ) -> tuple[Pickled | None, ToolError | None]:
+        tool = self._tool
+        try:
+            result = ship(await tool.invoke(tool.validate(arguments), context), same_machine=True)
+        except (Exception, SystemExit) as error:
+            return None, as_failure(error, repeatable=tool.repeatable)
+        if isinstance(result, Unshippable):
+            return None, ToolError(f"its result cannot leave its process: {result.reason}")
+        return result, None
+
+
+class _IsolatedContext:
+    """As much of a `Context` as can leave the role's process."""
+
+    def __init__(self, run_id: str, caller: Any, idempotency_key: str) -> None:
+        self.run_id = run_id
+        self.caller = caller
+        self.idempotency_key = idempotency_key
+
+    def _missing(self) -> NoReturn:
+        raise ToolError("an isolated tool has only ctx.caller, ctx.run_id and ctx.idempotency_key")
+
+    board = deps = attached = ask = run = call = property(_missing)

@@ -1,0 +1,215 @@
+"""Starts or resumes a run, having checked all that can be checked for free."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import re
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic_core import to_json
+
+from retinue.blackboard.board import SEEDED_KEY, TASK, Board
+from retinue.blackboard.values import Codec, Value
+from retinue.coordinator import records
+from retinue.coordinator.cast import Cast
+from retinue.coordinator.execution import Execution
+from retinue.coordinator.fleet import Fleet
+from retinue.coordinator.outline import outline, require_same
+from retinue.coordinator.previewing import make_estimator, make_preview
+from retinue.coordinator.records import Owner, Start, State
+from retinue.coordinator.run import Run, load_run, undecided
+from retinue.cost.budget import Budget
+from retinue.cost.history import History
+from retinue.protocol.errors import BoardError, ConfigError, Stop
+from retinue.protocol.events import Event
+from retinue.protocol.messages import ContextRef
+from retinue.protocol.status import Cause, Status
+from retinue.roles.people import DECISIONS, Decision
+from retinue.roles.role import declared_classes
+from retinue.roles.work import MESSAGES
+from retinue.store.base import Record, Store
+from retinue.store.journal import Journal, adapter_for, record
+
+MAX_CALLER_BYTES = 64 * 1024
+
+_RUN_ID = re.compile(r"[\w.:@+=-]{1,128}")
+
+Choice = tuple[str | None, bool, str]
+"""A pending request's id, whether it is approved, and the person's words."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """A task, converted in the caller's thread so that later changes to it cannot reach the run."""
+
+    seeds: Mapping[str, Value]
+    caller: Any
+    digest: str
+
+    @classmethod
+    def of(cls, codec: Codec, task: Any, shared: Mapping[str, Any], caller: Any = None) -> Order:
+        seeds, digest = {}, hashlib.sha256()
+        for name, value in sorted({**shared, TASK: task}.items()):
+            try:
+                seeds[name] = codec.encode(value)
+                # Without the shape, whose class names depend on how the team's file was loaded.
+                digest.update(to_json(name) + Value(seeds[name].data).dump())
+            except BoardError as error:
+                what = "The task" if name == TASK else f"The shared value {name!r}"
+                raise ConfigError(f"{what} was refused. {error}") from None
+        try:
+            identity = Codec().encode(caller)
+            is_fit = identity.shape is None and len(identity.dump()) <= MAX_CALLER_BYTES
+        except BoardError:
+            is_fit = False
+        if not is_fit:
+            raise ConfigError(f"caller= takes plain JSON of at most {MAX_CALLER_BYTES // 1024} KB.")
+        digest.update(identity.dump())
+        return cls(seeds, identity.data, digest.hexdigest())
+
+
+class Launch:
+    def __init__(
+        self,
+        cast: Cast,
+        run_id: str | None,
+        budget: Budget | None,
+        listener: Callable[[Event], None] | None = None,
+        source: str | None = None,
+    ) -> None:
+        if not (run_id is None or (isinstance(run_id, str) and _RUN_ID.fullmatch(run_id))):
+            raise ConfigError(
+                f"A run id is 1 to 128 letters, digits or any of _.:@+=-, not {run_id!r}."
+            )
+        self.cast = cast
+        self.codec = Codec()
+        self.codec.types |= declared_classes(cast.roles.values())
+        self.is_named = run_id is not None
+        self.run_id = (
+            run_id or f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(4)}"
+        )
+        self._budget = budget
+        self._listener = listener
+        self._source = source
+        self._execution: Execution | None = None
+        self._loading: asyncio.Task[None] | None = None
+        self._is_cancelled = False
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        if self._loading:
+            self._loading.cancel()
+        if self._execution:
+            self._execution.interrupt(Stop(Cause.CANCELLED, "The run was cancelled."))
+
+    async def start(self, store: Store, fleet: Fleet, history: History, order: Order) -> Run[Any]:
+        while True:
+            if self.is_named and (state := await records.find_state(store, self.run_id)):
+                if state.start.task_digest != order.digest:
+                    raise ConfigError(
+                        f"Run {self.run_id} already exists with another task, shared value or "
+                        "caller. Use a new run_id."
+                    )
+                return await self.resume(store, fleet, history)
+            estimator = await make_estimator(self.cast, store, history, order.seeds, self._budget)
+            start = Start(
+                id=self.run_id,
+                team=self.cast.team.name,
+                at=time.time(),
+                nonce=secrets.token_hex(8),
+                task_digest=order.digest,
+                outline=outline(self.cast.team),
+                shared=tuple(name for name in order.seeds if name != TASK),
+                caller=order.caller,
+                source=self._source,
+                preview=make_preview(estimator, self._budget),
+            )
+            state = State(start, Owner.after(0, self._budget), None)
+            execution = Execution(
+                store, fleet, estimator, self.codec, state, self.cast.keys(), self._listener
+            )
+            first = [
+                Record(
+                    records.RUN,
+                    f"{records.RUN}/start",
+                    adapter_for(Start).dump_json(start).decode(),
+                )
+            ]
+            for name, value in order.seeds.items():
+                ref = ContextRef(namespace=name, key=SEEDED_KEY)
+                first += execution.board.stage(ref, value, "0")
+                execution.board.remember(ref, value)
+            if run := await self._take(execution, state, first, start.preview.refusal):
+                return run
+            self.is_named = True
+
+    async def resume(
+        self, store: Store, fleet: Fleet, history: History, choice: Choice | None = None
+    ) -> Run[Any]:
+        board = Board(Journal(store, self.run_id), self.codec)
+        while True:
+            state = await records.load_state(store, self.run_id)
+            require_same(self.run_id, state.start.outline, self.cast.team)
+            decisions = [await _decision(board.journal, choice)] if choice else []
+            if state.ending and state.ending.status is Status.COMPLETED:
+                return await load_run(board, state)
+            budget = self._budget or state.owner.budget
+            names = (*state.start.shared, TASK)
+            seeds = {
+                name: await board.read(ContextRef(namespace=name, key=SEEDED_KEY)) for name in names
+            }
+            self.cast.check(budget, state.start.shared)
+            estimator = await make_estimator(self.cast, store, history, seeds, budget)
+            has_begun = (await store.scan(board.journal.space, MESSAGES, last=1)).bodies
+            refusal = None if has_begun else make_preview(estimator, budget).refusal
+            state = replace(state, owner=Owner.after(state.owner.epoch, budget))
+            execution = Execution(
+                store, fleet, estimator, self.codec, state, self.cast.keys(), self._listener
+            )
+            if run := await self._take(execution, state, decisions, refusal):
+                return run
+
+    async def _take(
+        self, execution: Execution, state: State, first: list[Record], refusal: str | None
+    ) -> Run[Any] | None:
+        """None if another process took the run first."""
+        store = execution.journal.store
+        try:
+            if self._is_cancelled:
+                raise asyncio.CancelledError
+            if refusal is None:
+                self._loading = asyncio.create_task(execution.dispatcher.open())
+                await self._loading
+            is_ours, _ = await asyncio.gather(
+                records.claim(store, self.run_id, state.owner, first),
+                records.list_run(store, state.start),
+            )
+            if not is_ours:
+                return None
+            self._execution = execution
+            if self._is_cancelled:
+                self.cancel()
+            return await execution.run(refusal)
+        finally:
+            execution.dispatcher.close()
+            self._execution = self._loading = None
+
+
+async def _decision(journal: Journal, choice: Choice) -> Record:
+    wanted, approved, text = choice
+    pending = await undecided(journal)
+    matches = [each for each in pending if wanted in (None, each.id)]
+    if len(matches) != 1:
+        ids = ", ".join(each.id for each in pending[:10])
+        if not pending:
+            raise ConfigError(f"Run {journal.run_id} is not waiting for a decision.")
+        problem = f"has no open request {wanted!r}" if wanted else "has several open requests"
+        raise ConfigError(f"Run {journal.run_id} {problem}. Name one of: {ids}.")
+    if matches[0].kind == "question" and approved and not text:
+        raise ConfigError(f"The request is a question, so it needs an answer: {matches[0].text}")
+    return record(DECISIONS, matches[0].id, Decision(matches[0].id, approved, text, time.time()))

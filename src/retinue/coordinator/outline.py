@@ -1,0 +1,63 @@
+"""What about a team must stay the same for a run's journal to still describe it."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+from pydantic_core import to_json
+
+from retinue.protocol.errors import ConfigError
+from retinue.roles.forms import Output
+from retinue.roles.role import Member, Role
+from retinue.roles.team import Team
+from retinue.tools.toolbox import declared_tools
+
+
+def outline(team: Team) -> dict[str, str]:
+    """Instructions, models, limits and function bodies are left out: they may change."""
+    teams = list(team._walk())
+    described = {"the team": _label(team)}
+    for number, each in enumerate(teams):
+        # Unnamed topologies share a name, so their place tells them apart.
+        is_unique = sum(other.name == each.name for other in teams) == 1
+        name = each.name if is_unique else f"{each.name} (team {number + 1})"
+        if each._members:
+            described[f"the members of {name}"] = ", ".join(map(_label, each._members))
+        if isinstance(each, Role):
+            described[f"the output of {name}"] = _output(each)
+        if isinstance(each, Member):
+            for tool in declared_tools(each.tools):
+                if tool.effect:
+                    described[f"the tool {tool.name} of {name}"] = "a tool with side effects"
+    return described
+
+
+def require_same(run_id: str, stored: dict[str, str], team: Team) -> None:
+    now = outline(team)
+    for what, was in stored.items():
+        if now.get(what) != was:
+            raise ConfigError(
+                f"Run {run_id} cannot be resumed, because {what} changed: it was {was}, and is "
+                f"{now.get(what, 'missing')}."
+            )
+
+
+def _label(team: Team) -> str:
+    return f"{type(team).__name__} {team.name}"
+
+
+def _output(role: Role[Any]) -> str:
+    output = Output.of(role.output)
+    shape = _without_prose([output.schema, output.definitions])
+    kind = ", ".join(output.schema.get("properties", ())) or output.schema.get("type", "a union")
+    return f"{kind} (schema {hashlib.sha256(to_json(shape)).hexdigest()[:8]})"
+
+
+def _without_prose(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_without_prose(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    prose = [key for key in ("description", "title") if isinstance(schema.get(key), str)]
+    return {key: _without_prose(part) for key, part in sorted(schema.items()) if key not in prose}

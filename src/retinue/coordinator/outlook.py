@@ -1,0 +1,28 @@
+"""Where in a run a team stands, as far as its cost is concerned."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from retinue.cost.estimate import UNBOUNDED, Estimate, Figures, Size, Spend
+
+
+@dataclass(frozen=True)
+class Outlook:
+    room: Figures = UNBOUNDED
+    """What is left of the budget."""
+    later: Callable[[Size], Estimate] | None = None
+    """What follows, given this team's output."""
+    attached: tuple[tuple[str, Size], ...] = ()
+    written: Mapping[str, Spend] = field(default_factory=dict)
+    """What earlier stages have put in each role's namespace."""
+    is_repeated: bool = False
+
+    def after(self, done: Estimate) -> Outlook:
+        written = Estimate(roles=self.written).then(done).roles if self.written else done.roles
+        return replace(self, room=self.room.plus(done.expected.scaled(-1)), written=written)
+
+    def within(self, attached: tuple[tuple[str, Size], ...] = ()) -> Outlook:
+        """For one of many repeats, whose share of the budget is not known."""
+        return Outlook(UNBOUNDED, None, attached or self.attached, self.written, True)

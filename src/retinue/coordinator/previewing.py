@@ -1,0 +1,160 @@
+"""From a team and a task to a `Preview`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from retinue.blackboard.board import TASK
+from retinue.blackboard.values import Value
+from retinue.coordinator.cast import Cast
+from retinue.coordinator.estimator import Estimator
+from retinue.coordinator.outlook import Outlook
+from retinue.cost.budget import DEFAULT_USD, Budget
+from retinue.cost.estimate import FIRM, LIKELY, Estimate, Figures, Size, Spend, mean
+from retinue.cost.guard import DEFAULT_CAP_ADVICE
+from retinue.cost.history import History
+from retinue.cost.money import format_usd, to_nanos
+from retinue.cost.preview import (
+    Allowance,
+    Figure,
+    Node,
+    OneRole,
+    Preview,
+    Range,
+    RoleRow,
+    as_usd,
+)
+from retinue.protocol.chat import Usage
+from retinue.roles.forms import Duty
+from retinue.roles.role import Role
+from retinue.roles.team import Team
+from retinue.store.base import Store
+
+MAX_NODES = 500
+
+
+def limits_of(budget: Budget | None) -> Figures:
+    budget = budget or Budget(usd=DEFAULT_USD)
+    nanos = None if budget.usd is None else to_nanos(budget.usd)
+    return Figures(*(math.inf if n is None else n for n in (nanos, budget.tokens, budget.seconds)))
+
+
+async def make_estimator(
+    cast: Cast,
+    store: Store | None,
+    history: History,
+    seeds: Mapping[str, Value],
+    budget: Budget | None,
+) -> Estimator:
+    if store:
+        topics = [cast.subject(role).topic for role in cast.roles.values()]
+        topics += [cast.shape_subject(team).topic for team in cast.teams if cast.has_shapes(team)]
+        await history.refresh(store, topics)
+    sizes = {name: Size.of(value) for name, value in seeds.items()}
+    return Estimator(cast, history, sizes, (budget or Budget()).speed_premium)
+
+
+def make_preview(estimator: Estimator, budget: Budget | None, runs: int = 1) -> Preview:
+    cast, limits = estimator.cast, limits_of(budget)
+    one = estimator.estimate(cast.team, estimator.seeded[TASK], Outlook(limits))
+    total = one.times(runs, most=runs) if runs > 1 else one
+    ceiling = total.ceiling
+    # Where nothing varies, rounding could put the figures out of order.
+    expected = Figures(*map(min, total.expected, ceiling))
+    low = Figures(*map(min, total.percentile(FIRM, 0.1), expected))
+    high = Figures(*map(min, total.percentile(LIKELY, 0.9).at_least(expected), ceiling))
+    usd, tokens, seconds = zip(low, expected, high, ceiling, strict=True)
+    tariffs = [facts.tariff for routes in cast.routes.values() for _, facts in routes]
+    return Preview(
+        team=_node(cast.team, [MAX_NODES]),
+        usd=Range(*map(as_usd, usd)),
+        tokens=Range(*(n if math.isinf(n) else round(n) for n in tokens)),
+        seconds=Range(*(round(float(n), 3) for n in seconds)),
+        roles=tuple(_row(estimator, name, total.roles.get(name, Spend())) for name in cast.roles),
+        fan_outs=total.verdicts,
+        worst_request=Figure(as_usd(one.largest_request.nanos), round(one.largest_request.tokens)),
+        one_role=_one_role(estimator, one, runs),
+        budget=Allowance(as_usd(limits.nanos), limits.tokens, limits.seconds),
+        refusal=_refusal(low if runs == 1 else one.percentile(FIRM, 0.1), limits, budget),
+        prices=tuple(sorted({tariff.source for tariff in tariffs if tariff})),
+        runs=runs,
+    )
+
+
+def _refusal(low: Figures, limits: Figures, budget: Budget | None) -> str | None:
+    if budget and budget.partial:
+        return None
+    if round(low.nanos) > limits.nanos:
+        need, have = format_usd(as_usd(low.nanos)), format_usd(as_usd(limits.nanos))
+    elif round(low.tokens) > limits.tokens:
+        need, have = f"{low.tokens:,.0f} tokens", f"{limits.tokens:,.0f}"
+    elif low.seconds > limits.seconds:
+        need, have = f"{low.seconds:,.1f} s", f"{limits.seconds:g} s"
+    else:
+        return None
+    advice = "Raise the budget, or set partial=True (--partial) to do as much as it pays for."
+    return (
+        f"The run needs at least {need}, and the budget is {have}. "
+        f"{advice if budget else DEFAULT_CAP_ADVICE}"
+    )
+
+
+def _row(estimator: Estimator, name: str, spend: Spend) -> RoleRow:
+    routes = estimator.cast.routes[name]
+    tokens = spend.input_tokens + spend.output_tokens
+    return RoleRow(
+        name=name,
+        model=routes[0].model.name if routes else None,
+        tasks=round(float(spend.tasks), 2),
+        calls=round(float(spend.calls), 2),
+        input_tokens=round(spend.input_tokens),
+        output_tokens=round(spend.output_tokens),
+        tokens_per_call=round(tokens / spend.calls) if spend.calls else 0,
+        usd=as_usd(spend.nanos),
+        priced=not routes or routes[0].facts.tariff is not None,
+        basis=estimator.bases.get(name, "defaults"),
+    )
+
+
+def _one_role(estimator: Estimator, team: Estimate, runs: int) -> OneRole | None:
+    """One conversation that reads each instruction and input once, and makes the same tool calls.
+
+    It is priced on the model whose tokens are dearest, since that one must be able to do it all.
+    """
+    cast = estimator.cast
+    roles = [
+        r for n, r in cast.roles.items() if isinstance(r, Role) and team.roles.get(n, Spend()).calls
+    ]
+    if not roles:
+        return None
+    cost = team.expected
+    if isinstance(cast.team, Role):
+        return OneRole(as_usd(cost.nanos * runs), round(cost.tokens * runs), 1.0, True)
+
+    def dearness(role: Role[object]) -> float:
+        tariff = cast.routes[role.name][0].facts.tariff
+        return tariff.tiers[0].output if tariff else 0
+
+    chief = max(roles, key=dearness)
+    read = {TASK, *(name for role in roles for name in role.reads if name in estimator.seeded)}
+    prompt_bytes = sum(estimator.sizing(role, Duty()).fixed_bytes([]) for role in roles)
+    prompt_bytes += sum(mean(estimator.seeded[name].likely) for name in read)
+    first = mean(estimator.sizing(chief, Duty()).workload.tokens_in(prompt_bytes))
+    spends = team.roles.values()
+    usage = Usage(
+        round(first + sum(spend.loop_input_tokens for spend in spends)),
+        round(team.result.tokens + sum(spend.loop_output_tokens for spend in spends)),
+    )
+    facts = cast.routes[chief.name][0].facts
+    nanos = (facts.tariff.charge(usage) if facts.tariff else 0) + sum(s.tool_nanos for s in spends)
+    multiple = cost.nanos / nanos if nanos else cost.tokens / max(usage.tokens, 1)
+    fits = first + usage.output_tokens <= (facts.context_window or math.inf)
+    return OneRole(as_usd(nanos * runs), usage.tokens * runs, round(multiple, 2), bool(fits))
+
+
+def _node(team: Team, allowance: list[int]) -> Node:
+    """A role that appears in many places could make the tree vast, so it is cut short."""
+    allowance[0] -= 1
+    members = tuple(_node(member, allowance) for member in team._members if allowance[0] > 0)
+    return Node(type(team).__name__, team.name, members)

@@ -1,0 +1,146 @@
+"""Starts Ray, or joins a cluster, without the connections that Ray makes by default."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import secrets
+import shutil
+import site
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from retinue.protocol.errors import ConfigError, clip, describe
+
+LOCAL = "local"
+
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_OBJECT_STORE_BYTES = 256 * 2**20
+
+
+class _Connection:
+    """This process's one connection to Ray, which the last runtime to use it closes."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._address: str | None = None
+        """None unless it was made here."""
+        self._finished = threading.Event()
+
+    def acquire(self, address: str) -> Future[bool]:
+        """Resolves to whether actors share this machine's files."""
+        connected: Future[bool] = Future()
+        connected.set_running_or_notify_cancel()
+        threading.Thread(target=self._hold, args=(address, connected), daemon=True).start()
+        return connected
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users and self._address:
+                sys.modules["ray"].shutdown()
+                self._address = None
+                self._finished.set()
+
+    def _hold(self, address: str, connected: Future[bool]) -> None:
+        try:
+            with self._lock:
+                is_first = not ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+                if is_first:
+                    _connect(address)
+                    self._address, self._finished = address, threading.Event()
+                elif self._address and address not in (LOCAL, "auto", self._address):
+                    raise ConfigError(
+                        f"This process is using Ray at {self._address!r}, so cannot also use "
+                        f"{address!r}. Close the other runtime first."
+                    )
+                self._users += 1
+                finished, is_local = self._finished, self._address == LOCAL
+        except BaseException as error:
+            connected.set_exception(error)
+            return
+        connected.set_result(is_local)
+        if is_first:  # on Linux, Ray's processes die with the thread that started them
+            finished.wait()
+
+
+connection = _Connection()
+
+
+def _connect(address: str) -> None:
+    options: dict[str, Any] = {"address": address, "logging_level": logging.ERROR}
+    variables = dict(_QUIET)
+    if address == LOCAL:
+        options |= {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
+        # Packages installed with `pip --user` are found through the real home.
+        variables |= _LOOPBACK | {"HOME": _private_home(), "PYTHONUSERBASE": site.getuserbase()}
+    elif address != "auto":
+        _check_reachable(address)
+    with _environment(variables):
+        import ray
+        from ray._private import ray_constants
+
+        # These were read from the environment when Ray was imported, perhaps by someone else.
+        ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+        if address == LOCAL:
+            ray_constants.ENABLE_RAY_CLUSTER = False
+        try:
+            ray.init(**options)
+        except Exception as error:
+            ray.shutdown()
+            action = "start Ray" if address == LOCAL else f"join the Ray cluster at {address}"
+            raise ConfigError(f"Cannot {action}: {clip(describe(error), 400)}") from None
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would go on trying for minutes."""
+    try:
+        parts = urlsplit(address if "//" in address else f"//{address}")
+        if not (parts.hostname and parts.port):
+            raise ValueError
+        socket.create_connection((parts.hostname, parts.port), timeout=5).close()
+    except ValueError:
+        raise ConfigError(
+            f"ray= is 'local', 'auto', None or a cluster's HOST:PORT, not {address!r}."
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"Cannot reach Ray at {address}: {error.strerror or error}.") from None
+
+
+@cache
+def _private_home() -> str:
+    """Ray asks cloud metadata addresses where it runs, unless its home has this file."""
+    home = tempfile.mkdtemp(prefix="retinue-ray-")
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    token = Path(home, ".ray", "auth_token")  # Ray would make one itself, and print that it had
+    token.parent.mkdir()
+    token.touch(mode=0o600)
+    token.write_text(secrets.token_hex(32))
+    return home
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

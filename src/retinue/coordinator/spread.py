@@ -1,0 +1,100 @@
+"""Runs one team over many items, alone or in packs, as the items become ready."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from retinue.blackboard.board import result_ref
+from retinue.coordinator.topology import ENDS_THE_RUN, Step, can_go_on_from
+from retinue.protocol.errors import Stop
+from retinue.protocol.messages import ContextRef
+from retinue.protocol.status import Cause
+from retinue.roles.packs import Pack
+from retinue.roles.role import Role
+from retinue.roles.team import Team
+
+MIN_WINDOW = 128
+
+Outcome = ContextRef | Stop
+
+
+class Item(NamedTuple):
+    """Light enough to queue by the ten thousand: its step and reference are made when it runs."""
+
+    key: int
+    parent: Step
+    source: ContextRef
+    part: int | None = None
+
+    @property
+    def step(self) -> Step:
+        return self.parent.child(self.key)
+
+    @property
+    def ref(self) -> ContextRef:
+        return self.source if self.part is None else self.source.part(self.part)
+
+
+class Spread:
+    """Only a window of conversations is under way at once, so memory does not grow with items."""
+
+    def __init__(
+        self, tasks: asyncio.TaskGroup, step: Step, team: Team, done: Callable[[int, Outcome], None]
+    ) -> None:
+        self._tasks = tasks
+        self._team = team
+        self._done = done
+        self._queue: deque[Sequence[Item]] = deque()
+        self._halt: Stop | None = None
+        routes = step.execution.cast.routes
+        models = [route.model for each in team._walk() for route in routes.get(each.name, ())]
+        # Twice what a model serves, so that the next task is at hand when one ends.
+        self._idle_runners = max([MIN_WINDOW, *(2 * model.max_concurrency for model in models)])
+
+    def add(self, pack: Sequence[Item]) -> None:
+        self._queue.append(pack)
+        if self._idle_runners:
+            self._idle_runners -= 1
+            self._tasks.create_task(self._run())
+
+    async def _run(self) -> None:
+        while self._queue:
+            pack = self._queue.popleft()
+            try:
+                if self._halt:
+                    raise self._halt
+                if len(pack) > 1:
+                    await self._run_pack(pack)
+                    continue
+                outcome: Outcome = await pack[0].step.perform(self._team, pack[0].ref)
+            except Stop as stop:
+                outcome = stop.with_traceback(None)
+                if stop.cause in ENDS_THE_RUN:
+                    self._halt = stop
+            for item in pack:
+                self._done(item.key, outcome)
+        self._idle_runners += 1
+
+    async def _run_pack(self, pack: Sequence[Item]) -> None:
+        role, first = self._team, pack[0]
+        assert isinstance(role, Role)
+        step = first.step.child("pack")
+        results = [result_ref(role.name, item.step.id) for item in pack]
+        # A pack that failed is not tried again on resume: its items may have been done alone.
+        if not await step.recall("failed", bool):
+            try:
+                await step.assign(
+                    role, first.ref, Pack(len(pack)), [(i.step.id, i.ref) for i in pack]
+                )
+            except Stop as stop:
+                if not can_go_on_from(stop) and stop.cause is not Cause.BUDGET:
+                    raise
+                await step.remember("failed", True)
+        for item, result, entry in zip(pack, results, await step.board.find(results), strict=True):
+            if entry:
+                self._done(item.key, result)
+            else:
+                self.add([item])

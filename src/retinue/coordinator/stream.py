@@ -1,0 +1,106 @@
+"""A run under way, seen from the caller's thread or event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Generic
+
+from retinue.protocol.events import Event
+from retinue.roles.team import OutputT
+
+if TYPE_CHECKING:
+    from retinue.coordinator.run import Run
+
+
+class Handle(Generic[OutputT]):
+    def __init__(
+        self, run_id: str, future: Future[Run[OutputT]], cancel: Callable[[], None]
+    ) -> None:
+        self.run_id = run_id
+        self.future = future
+        self.cancel = cancel
+
+    def wait(self) -> Run[OutputT]:
+        try:
+            return self.future.result()
+        except KeyboardInterrupt as interrupt:
+            self.stop()
+            interrupt.add_note(f"Run {self.run_id} was cancelled, and can be resumed.")
+            raise
+
+    async def finish(self) -> Run[OutputT]:
+        done = asyncio.wrap_future(self.future)
+        try:
+            return await asyncio.shield(done)
+        except asyncio.CancelledError:
+            self.cancel()
+            await asyncio.wait([done])
+            raise
+
+    def stop(self) -> None:
+        """Cancels the run, and waits until it has settled its ledger."""
+        if not self.future.done():
+            self.cancel()
+            concurrent.futures.wait([self.future])
+
+
+class Stream(Generic[OutputT]):
+    """The run starts when iteration does, and is cancelled if iteration is abandoned."""
+
+    def __init__(self, start: Callable[[Callable[[Event], None]], Handle[OutputT]]) -> None:
+        self._start = start
+        self._events: deque[Event] = deque()
+        self._is_started = False
+
+    def __iter__(self) -> Iterator[Event | Run[OutputT]]:
+        news = threading.Event()
+        handle = self._begin(news.set)
+        try:
+            while not handle.future.done() or self._events:
+                news.wait()
+                news.clear()
+                while self._events:
+                    yield self._events.popleft()
+            yield handle.future.result()
+        finally:
+            handle.stop()
+
+    async def __aiter__(self) -> AsyncIterator[Event | Run[OutputT]]:
+        loop, news = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(news.set)
+
+        handle = self._begin(wake)
+        try:
+            while not handle.future.done() or self._events:
+                await news.wait()
+                news.clear()
+                while self._events:
+                    yield self._events.popleft()
+            yield handle.future.result()
+        finally:
+            if not handle.future.done():
+                handle.cancel()
+                await asyncio.wait([asyncio.wrap_future(handle.future)])
+
+    def _begin(self, wake: Callable[[], None]) -> Handle[OutputT]:
+        if self._is_started:
+            raise RuntimeError(
+                "A stream can be iterated once. Call team.stream again for a new run."
+            )
+        self._is_started = True
+
+        def listener(event: Event) -> None:
+            self._events.append(event)
+            wake()
+
+        handle = self._start(listener)
+        handle.future.add_done_callback(lambda _: wake())
+        return handle

@@ -1,0 +1,202 @@
+"""Estimates as sets of equally likely scenarios, and how they add up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, reduce
+from statistics import NormalDist
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import numpy as np
+
+from retinue.blackboard.values import Value
+from retinue.cost.forecast import SCENARIOS, Samples
+
+if TYPE_CHECKING:
+    from retinue.cost.preview import Verdict
+
+Quantity: TypeAlias = "float | Samples"
+
+NANOS, TOKENS, SECONDS = range(3)
+LIKELY, FIRM = range(2)
+LEVELS = (np.arange(SCENARIOS) + 0.5) / SCENARIOS
+DEFAULT_ITEMS = 5
+
+
+@cache
+def shuffle(seed: int) -> np.ndarray[tuple[int], np.dtype[np.intp]]:
+    """A fixed order of the scenarios, so that the same inputs give the same preview."""
+    return np.argsort(np.sin((np.arange(SCENARIOS) + 1.0) ** 2 * (seed + math.pi)))
+
+
+@cache
+def normal(seed: int) -> Samples:
+    return np.array([NormalDist().inv_cdf(level) for level in LEVELS])[shuffle(seed)]
+
+
+def mean(quantity: Quantity) -> float:
+    return float(quantity.sum() / SCENARIOS) if isinstance(quantity, np.ndarray) else quantity
+
+
+class Figures(NamedTuple):
+    nanos: float = 0
+    tokens: float = 0
+    seconds: float = 0
+
+    def plus(self, other: Figures) -> Figures:
+        return Figures(*(a + b for a, b in zip(self, other, strict=True)))
+
+    def scaled(self, factor: float) -> Figures:
+        return Figures(*(each and factor and each * factor for each in self))  # 0 x inf is 0
+
+    def at_least(self, other: Figures) -> Figures:
+        return Figures(*map(max, self, other))
+
+
+NOTHING = Figures()
+UNBOUNDED = Figures(math.inf, math.inf, math.inf)
+
+
+@dataclass(frozen=True)
+class Size:
+    """The size in bytes of a value that a role will read."""
+
+    likely: Quantity
+    firm: Quantity = 0
+    """The part that rests on the input, on `Expect` or on history, and not on a default."""
+    ceiling: float = math.inf
+    tokens: float = 0
+    """The output tokens that it took to write."""
+    values: Sequence[Value] = ()
+    """The values that it stands for, if they are known."""
+    count: float | None = None
+    """How many items it has, if that is known or expected."""
+    most: float | None = None
+    item: Size | None = None
+
+    @classmethod
+    def of(cls, *values: Value) -> Size:
+        sizes = [len(value.text.encode(errors="replace")) for value in values]
+        average = sum(sizes) / len(sizes)
+        return cls(average, average, max(sizes), values=values)
+
+    @classmethod
+    def list_of(cls, item: Size, count: float, most: float) -> Size:
+        # Quoting can double a text, and an item that failed leaves its reason instead.
+        ceiling = most * (2 * item.ceiling + 1500) + 2
+        likely, firm = (item.likely + 3) * count, item.firm * count
+        return cls(likely, firm, ceiling, item.tokens * count, (), count, most, item)
+
+
+class Spend(NamedTuple):
+    """The expected totals of one role."""
+
+    tasks: float = 0
+    calls: float = 0
+    input_tokens: float = 0
+    output_tokens: float = 0
+    nanos: float = 0
+    loop_input_tokens: float = 0
+    """Input beyond each task's first prompt."""
+    loop_output_tokens: float = 0
+    tool_nanos: float = 0
+    result_bytes: float = 0
+    result_ceiling: float = 0
+
+
+@dataclass(frozen=True)
+class Estimate:
+    samples: Samples = field(default_factory=lambda: np.zeros((2, 3, SCENARIOS)))
+    """Indexed by LIKELY or FIRM, then NANOS, TOKENS or SECONDS, then the scenario."""
+    ceiling: Figures = NOTHING
+    largest_request: Figures = NOTHING
+    """The worst case that the guard will reserve for one request."""
+    result: Size = Size(0)
+    roles: Mapping[str, Spend] = field(default_factory=dict)
+    verdicts: tuple[Verdict, ...] = ()
+    shared_error: float = 0
+    """The correlation between repeats: 1 for a guess, and less as history grows."""
+    at_once: float = math.inf
+    """How many of these the models can serve at the same time."""
+    pace: float = 0
+    """The least seconds from one to the next that rate limits allow."""
+
+    @property
+    def expected(self) -> Figures:
+        return Figures(*(self.samples[LIKELY].sum(axis=1) / SCENARIOS).tolist())
+
+    def percentile(self, which: int, level: float) -> Figures:
+        ordered, above = np.sort(self.samples[which]), round(level * SCENARIOS)
+        return Figures(*((ordered[:, above - 1] + ordered[:, above]) / 2).tolist())
+
+    def then(self, other: Estimate) -> Estimate:
+        roles = dict(self.roles)
+        for name, spend in other.roles.items():
+            earlier = roles.get(name)
+            roles[name] = Spend(*map(sum, zip(earlier, spend, strict=True))) if earlier else spend
+        return Estimate(
+            self.samples + other.samples,
+            self.ceiling.plus(other.ceiling),
+            self.largest_request.at_least(other.largest_request),
+            other.result,
+            roles,
+            self.verdicts + other.verdicts,
+            max(self.shared_error, other.shared_error),
+            min(self.at_once, other.at_once),
+            max(self.pace, other.pace),
+        )
+
+    def times(self, count: Quantity, *, most: float, is_firm: bool = True) -> Estimate:
+        """`count` repeats one after another, and at `most` that many."""
+        average = mean(count)
+        if isinstance(count, np.ndarray) or count != 1:
+            centre = self.samples.sum(axis=2, keepdims=True) / SCENARIOS
+            deviation = self.samples - centre
+            if self.shared_error < 1 < average:  # a sum of independent draws tends to the normal
+                spread = np.sqrt((deviation**2).sum(axis=2, keepdims=True) / SCENARIOS)
+                own = 1 / average
+                deviation = deviation * own**0.5 + spread * normal(0) * (1 - own) ** 0.5
+            growth = np.sqrt(count + count * (count - 1) * self.shared_error)
+            samples = np.maximum(centre * count + deviation * growth, 0)
+        else:
+            samples = self.samples.copy()
+        if not is_firm:
+            samples[FIRM] = 0
+        roles = {
+            name: Spend._make([*(each * average for each in spend[:-1]), most and spend[-1] * most])
+            for name, spend in self.roles.items()
+        }
+        ceiling = self.ceiling.scaled(most)
+        return replace(
+            self, samples=samples, ceiling=ceiling, roles=roles, pace=self.pace * average
+        )
+
+    def lasting(self, seconds: Samples) -> Estimate:
+        samples = self.samples.copy()
+        samples[:, SECONDS] = seconds
+        return replace(self, samples=samples)
+
+    def seconds_for(self, count: float, rounds: float) -> Samples:
+        """The time that `count` of these take, side by side, in so many rounds."""
+        seconds = self.samples[:, SECONDS]
+        if self.shared_error >= 1:
+            total = seconds * rounds
+        else:  # the last round lasts as long as its slowest member
+            slowest = (LEVELS ** (rounds / max(count, rounds)) * SCENARIOS).astype(int)
+            last = np.sort(seconds)[:, slowest[shuffle(1)]]
+            total = last + seconds.mean(axis=1, keepdims=True) * (rounds - 1)
+        throttled: Samples = total + 60 * math.floor(max(count - 1, 0) * self.pace / 60)
+        return throttled
+
+
+def in_sequence(estimates: Sequence[Estimate]) -> Estimate:
+    return reduce(Estimate.then, estimates) if estimates else Estimate()
+
+
+def side_by_side(estimates: Sequence[Estimate], depth: Quantity = 1) -> Estimate:
+    """Work whose critical path is `depth` of its parts long."""
+    total = in_sequence(estimates)
+    slowest = np.max([each.samples[:, SECONDS] for each in estimates], axis=0)
+    return total.lasting(np.minimum(slowest * depth, total.samples[:, SECONDS]))

@@ -1,0 +1,160 @@
+"""What a run is expected to cost, as users see it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeAlias, TypeVar
+
+from pydantic import AllowInfNan, BeforeValidator, PlainSerializer
+
+from retinue.cost.money import to_usd
+from retinue.store.journal import adapter_for
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+T = TypeVar("T")
+
+# JSON has no infinity, so an unbounded figure is null there.
+_AS_NUMBER = PlainSerializer(lambda n: None if math.isinf(n) else float(n), when_used="json")
+_FROM_NUMBER = BeforeValidator(lambda n: math.inf if n is None else n)
+Usd: TypeAlias = Annotated[Decimal, AllowInfNan(), _FROM_NUMBER, _AS_NUMBER]
+Number: TypeAlias = Annotated[float, _FROM_NUMBER, _AS_NUMBER]
+
+
+def as_usd(nanos: float) -> Decimal:
+    return Decimal("Infinity") if math.isinf(nanos) else to_usd(round(nanos))
+
+
+@dataclass(frozen=True)
+class Range(Generic[T]):
+    low: T
+    """The 10th percentile, counting only what rests on the input, on `Expect` or on history."""
+    expected: T
+    high: T
+    """The 90th percentile."""
+    ceiling: T
+    """The most that the limits allow, with retries and redone items but no crashes."""
+
+
+@dataclass(frozen=True)
+class RoleRow:
+    name: str
+    model: str | None
+    """None for a function role."""
+    tasks: float
+    calls: float
+    input_tokens: float
+    output_tokens: float
+    tokens_per_call: float
+    usd: Usd
+    priced: bool
+    basis: str
+    """What the figures rest on: "defaults", "Expect", or so many runs."""
+
+
+@dataclass(frozen=True)
+class Option:
+    """One way to run a fan-out."""
+
+    width: int
+    """The number of conversations."""
+    pack: int
+    """The most items in one of them."""
+    usd: Usd
+    tokens: float
+    seconds: float
+    exceeds: str | None
+    """The limit that rules it out, if one does."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    team: str
+    items: int
+    width: int
+    reason: str
+    options: tuple[Option, ...]
+    multiple: float | None = None
+    """The chosen width's cost over that of one conversation doing every item."""
+
+
+@dataclass(frozen=True)
+class Figure:
+    usd: Usd
+    tokens: Number
+
+
+@dataclass(frozen=True)
+class OneRole:
+    """What one role doing the whole job in one conversation would cost."""
+
+    usd: Usd
+    tokens: float
+    multiple: float
+    """The team's cost over this: in dollars, or in tokens where the model is free."""
+    fits: bool
+    """Whether the job would fit that role's context window."""
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The budget that a preview was made for."""
+
+    usd: Usd
+    tokens: Number
+    seconds: Number
+
+
+@dataclass(frozen=True)
+class Node:
+    """A team's structure."""
+
+    kind: str
+    name: str
+    members: tuple[Node, ...] = ()
+
+
+@dataclass(frozen=True, repr=False)
+class Preview:
+    team: Node
+    usd: Range[Usd]
+    tokens: Range[Number]
+    seconds: Range[Number]
+    roles: tuple[RoleRow, ...]
+    fan_outs: tuple[Verdict, ...]
+    worst_request: Figure
+    """A budget of the real cost plus this completes."""
+    one_role: OneRole | None
+    budget: Allowance
+    refusal: str | None
+    """Why a run with this budget would not start."""
+    prices: tuple[str, ...]
+    """Where the prices come from, with the date of the data."""
+    runs: int = 1
+
+    def to_json(self) -> str:
+        return adapter_for(Preview).dump_json(self, indent=2).decode()
+
+    def to_html(self) -> str:
+        """One self-contained page."""
+        from retinue.reports.html import preview_page
+
+        return preview_page(self)
+
+    def __rich__(self) -> RenderableType:
+        from retinue.reports.terminal import preview_view
+
+        return preview_view(self)
+
+    def __repr__(self) -> str:
+        from retinue.reports.terminal import as_text
+
+        return as_text(self)
+
+    def _repr_html_(self) -> Any:
+        from retinue.reports.html import inline
+
+        return inline(self.to_html())

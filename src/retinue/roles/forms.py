@@ -1,0 +1,168 @@
+"""How an answer is asked for, and how it is checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, ClassVar
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import from_json, to_json
+
+from retinue.protocol.chat import JsonSchema
+from retinue.protocol.errors import ConfigError, clip
+
+MAX_ERROR_BYTES = 600
+_SHOW = "Answer with JSON that fits this schema:\n{schema}"
+
+
+class InvalidAnswer(Exception):
+    """Its text goes back to the model."""
+
+
+@dataclass(frozen=True)
+class Interim:
+    """An answer that steers a team, such as a plan, and is not the role's output."""
+
+    data: Any
+
+
+class _WithoutFieldTitles(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False  # they repeat the field's name, and are paid for in every call
+
+
+class Output:
+    """A role's output type."""
+
+    def __init__(self, annotation: Any) -> None:
+        try:
+            self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+            self.schema = self._adapter.json_schema(schema_generator=_WithoutFieldTitles)
+        except (PydanticUserError, TypeError) as error:
+            cause = str(error).partition("\n")[0].partition(". ")[0]
+            raise ConfigError(f"{annotation!r} cannot be a role's output: {cause}.") from None
+        self.definitions: JsonSchema = self.schema.pop("$defs", {})
+        self.is_text = annotation is str
+        self.is_record = "properties" in self.schema
+
+    @staticmethod
+    def of(annotation: Any) -> Output:
+        return _output_of_class(annotation) if isinstance(annotation, type) else Output(annotation)
+
+    def validate(self, data: Any) -> Any:
+        try:
+            return self._adapter.validate_json(to_json(data))
+        except ValidationError as error:
+            problems = (
+                f"{'.'.join(map(str, each['loc'])) or 'the answer'}: {each['msg']}"
+                for each in error.errors()
+            )
+            raise InvalidAnswer(clip("; ".join(problems), MAX_ERROR_BYTES)) from None
+
+
+_output_of_class = lru_cache(maxsize=256)(Output)
+
+
+class Form:
+    """Asks for the role's own output: as text, as an object, or inside one."""
+
+    def __init__(self, output: Output, guide: str = "", schema: JsonSchema | None = None) -> None:
+        self.output = output
+        if schema is None and not output.is_text:
+            schema = output.schema if output.is_record else record_of(answer=output.schema)
+        if schema and output.definitions and "$ref" in to_json(schema).decode():
+            schema = schema | {"$defs": output.definitions}
+        self.schema = schema
+        # Some servers enforce a schema without showing it to the model.
+        shown = _SHOW.format(schema=to_json(schema).decode()) if schema else ""
+        self.guide = "\n\n".join(filter(None, (guide, shown)))
+
+    def parse(self, text: str) -> Any:
+        if self.schema is not None:
+            return self.read(parse_json(text))
+        if not text.strip():
+            raise InvalidAnswer("the answer is empty")
+        return text
+
+    def read(self, data: Any) -> Any:
+        if not self.output.is_record and isinstance(data, dict) and data.keys() == {"answer"}:
+            data = data["answer"]
+        return self.output.validate(data)
+
+
+@dataclass(frozen=True)
+class Duty:
+    """What a topology asks of a role. This one, the default, asks for its output."""
+
+    name: ClassVar[str] = "task"
+
+    def form(self, output: Output) -> Form:
+        return Form(output)
+
+
+class Unsure(Exception):
+    def __init__(self, answer: Any, confidence: float) -> None:
+        self.answer = answer
+        self.confidence = confidence
+
+
+class ConfidentForm(Form):
+    """Asks for a confidence beside the output, unless the output has that field itself."""
+
+    def __init__(self, output: Output, floor: float) -> None:
+        self._floor = floor
+        self._is_own_field = "confidence" in output.schema.get("properties", {})
+        confidence = {"type": "number", "minimum": 0, "maximum": 1}
+        schema = record_of(answer=output.schema, confidence=confidence)
+        guide = "Give as `confidence` the chance, from 0 to 1, that your answer is right."
+        super().__init__(output, guide, None if self._is_own_field else schema)
+
+    def read(self, data: Any) -> Any:
+        confidence = field(data, "confidence", (int, float))
+        if not 0 <= confidence <= 1:
+            raise InvalidAnswer("confidence: it must be from 0 to 1")
+        answer = self.output.validate(data if self._is_own_field else data.get("answer"))
+        if confidence < self._floor:
+            raise Unsure(answer, confidence)
+        return answer
+
+
+def parse_json(text: str) -> Any:
+    """Mends slips such as code fences and trailing commas, but never an unfinished answer."""
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        problem = f"it is not valid JSON ({error})"
+    closed = text.count("{") <= text.count("}") and text.count("[") <= text.count("]")
+    if closed and "{" in text and "EOF" not in problem:
+        import json_repair
+
+        try:
+            return from_json(json_repair.repair_json(text), allow_inf_nan=False)
+        except (ValueError, RecursionError):
+            pass
+    raise InvalidAnswer(problem)
+
+
+def field(data: Any, name: str, kind: type | tuple[type, ...], default: Any = ...) -> Any:
+    """One field of an object that a model wrote."""
+    value = data.get(name) if isinstance(data, dict) else None
+    if value is None and default is not ...:
+        return default
+    if value is None or not isinstance(value, kind):
+        raise InvalidAnswer(f"{name}: it is {'missing' if value is None else 'of the wrong type'}")
+    return value
+
+
+def record_of(**properties: JsonSchema) -> JsonSchema:
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def or_null(schema: JsonSchema) -> JsonSchema:
+    return {"anyOf": [schema, {"type": "null"}]}
+
+
+def roster(members: tuple[tuple[str, str], ...]) -> str:
+    return "\n".join(f"- {name}: {about}" if about else f"- {name}" for name, about in members)

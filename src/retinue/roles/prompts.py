@@ -1,0 +1,97 @@
+"""The text of a role's prompts. The preview sizes them with this same code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from retinue.blackboard.board import SEEDED_KEY
+from retinue.models.model import Facts
+from retinue.protocol.chat import Prompt, ToolSpec, UserTurn
+from retinue.protocol.messages import ContextRef
+from retinue.roles.forms import ConfidentForm, Duty, Output, record_of
+from retinue.roles.packs import Pack
+
+if TYPE_CHECKING:
+    from retinue.roles.role import Role
+
+BYTES_PER_TOKEN = 4
+"""A guess, used to fit a window. If it is too generous, the provider's refusal corrects it."""
+MAX_CALLS_A_ROUND = 8
+MAX_BYTES_PER_OUTPUT_TOKEN = 16
+"""A longer answer counts as cut off, which is what bounds the prompts of later stages."""
+
+READ_MORE = ToolSpec(
+    "read_more",
+    "Reads on in a text of which only an excerpt was shown.",
+    record_of(ref={"type": "string"}, start={"type": "integer", "minimum": 0}),
+)
+END_TASK = "end_task"
+BUILT_IN_TOOLS = (READ_MORE.name, END_TASK)
+
+REPAIR = "That answer cannot be used: {problem}. Answer again."
+SHORTEN = "That answer was cut off at the length limit. Give a shorter one that is complete."
+BEST_ANSWER = "No more tools can be called. Give the best answer that you can from what you have."
+REFLECT = (
+    "Review your progress. Decide to `continue`, to `correct` your course, or to `stop` because "
+    'the task cannot be done. Answer with JSON: {"decision": ..., "note": why, or the correction}.'
+)
+REFLECTION = record_of(
+    decision={"type": "string", "enum": ["continue", "correct", "stop"]}, note={"type": "string"}
+)
+
+
+class Prompter:
+    """What is the same in every prompt of one role on one duty."""
+
+    def __init__(self, role: Role[Any], duty: Duty, facts: Facts) -> None:
+        output, floor = Output.of(role.output), role.exits.min_confidence
+        is_plain = type(duty) is Duty
+        self.form = ConfidentForm(output, floor) if is_plain and floor else duty.form(output)
+        self.system = "\n\n".join(filter(None, (role.instructions, self.form.guide)))
+        self.items = duty.size if isinstance(duty, Pack) else 1
+        self.built_in = _end_task(role)
+
+        self.output_cap = role.limits.output_tokens * self.items
+        if facts.max_output_tokens:
+            self.output_cap = min(self.output_cap, facts.max_output_tokens)
+        self.window = facts.context_window
+        self.room: int | None = None
+        """The most bytes that a prompt should have."""
+        if self.window:
+            kept_for_output = min(self.output_cap, self.window // 2)
+            self.room = (self.window - kept_for_output) * BYTES_PER_TOKEN
+
+    def prompt(self, turns: Sequence[Any], tools: tuple[ToolSpec, ...]) -> Prompt:
+        return Prompt(self.system, tuple(turns), self.output_cap, tools, self.form.schema)
+
+    def cap_after(self, prompt_bytes: float) -> int:
+        """The output cap, lowered if a small window could not hold it beside the prompt."""
+        if not self.window or self.output_cap <= self.window // 2:
+            return self.output_cap
+        left = self.window - int(prompt_bytes / 3) - 64
+        return max(min(self.output_cap, left), self.window // 2)
+
+
+def opening(context: Sequence[tuple[str, str]], tasks: Sequence[str]) -> UserTurn:
+    """Context that other tasks share comes first, so that a provider can cache it."""
+    shared = "".join(f'<context name="{label}">\n{text}\n</context>\n\n' for label, text in context)
+    if len(tasks) > 1:
+        items = (f'<item number="{n}">\n{text}\n</item>' for n, text in enumerate(tasks, 1))
+        return UserTurn(shared + "\n\n".join(items), len(shared))
+    if context:
+        return UserTurn(f"{shared}<task>\n{tasks[0]}\n</task>", len(shared))
+    return UserTurn(tasks[0] if tasks[0].strip() else "(The task is empty.)")
+
+
+def label_of(ref: ContextRef) -> str:
+    is_plain = ref.key == SEEDED_KEY or ref.key.startswith("#")
+    return ref.namespace if is_plain else f"{ref.namespace}/{ref.key}"
+
+
+def _end_task(role: Role[Any]) -> tuple[ToolSpec, ...]:
+    if not (states := role.exits.final_states):
+        return ()
+    meanings = "; ".join(f"{state}: {meaning}" for state, meaning in states.items())
+    parameters = record_of(state={"type": "string", "enum": list(states)}, why={"type": "string"})
+    return (ToolSpec(END_TASK, f"Ends the task without an answer. States: {meanings}", parameters),)

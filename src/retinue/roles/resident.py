@@ -1,0 +1,55 @@
+"""A role as it lives in one host, between tasks and between runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from functools import lru_cache
+from typing import Any
+
+from retinue.models.caller import Models, Route
+from retinue.protocol.errors import ConfigError, describe
+from retinue.roles.forms import Duty
+from retinue.roles.prompts import Prompter
+from retinue.roles.role import Member, Role, declared_classes
+from retinue.tools.threads import Threads
+from retinue.tools.toolbox import Toolbox
+
+THREADS_PER_ROLE = 64
+
+
+class Resident:
+    def __init__(self, role: Member[Any], routes: Sequence[Route], models: Models) -> None:
+        self.role = role
+        self.routes = routes
+        self.models = models
+        self.toolbox = Toolbox(role.tools)
+        self.threads = Threads(THREADS_PER_ROLE)
+        self.classes = declared_classes([role])
+        self.deps: Any = None
+        self.prompter = lru_cache(maxsize=64)(self._prompter)
+        self._resources = AsyncExitStack()
+
+    async def open(self) -> None:
+        async with AsyncExitStack() as resources:
+            if self.role.deps:
+                try:
+                    manager = self.role.deps()
+                    if isinstance(manager, AbstractAsyncContextManager):
+                        self.deps = await resources.enter_async_context(manager)
+                    else:
+                        self.deps = resources.enter_context(manager)
+                except Exception as error:
+                    raise ConfigError(
+                        f"The deps of {self.role.name} could not be opened: {describe(error)}"
+                    ) from None
+            await self.toolbox.open()
+            resources.push_async_callback(self.toolbox.aclose)
+            self._resources = resources.pop_all()
+
+    async def aclose(self) -> None:
+        await self._resources.aclose()
+
+    def _prompter(self, duty: Duty) -> Prompter:
+        assert isinstance(self.role, Role)
+        return Prompter(self.role, duty, self.routes[0].facts)

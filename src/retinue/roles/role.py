@@ -1,0 +1,216 @@
+"""Roles: a model with a job, or a Python function."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from functools import partial
+from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar, Unpack, overload
+
+from retinue.blackboard.board import TASK
+from retinue.blackboard.values import Codec
+from retinue.cost.expect import Expect
+from retinue.models.model import Model
+from retinue.protocol.errors import ConfigError
+from retinue.roles.forms import Output
+from retinue.roles.limits import Exits, Limits, Placement
+from retinue.roles.prompts import BUILT_IN_TOOLS
+from retinue.roles.team import OutputT, Team, as_name
+from retinue.tools.portable import portable
+from retinue.tools.signature import resolve_hints
+from retinue.tools.source import ToolSource
+from retinue.tools.tool import Tool
+from retinue.tools.toolbox import declared_tools
+
+T = TypeVar("T")
+
+Deps: TypeAlias = Callable[[], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
+
+
+class MemberOptions(TypedDict, total=False):
+    description: str
+    reads: Iterable[str]
+    deps: Deps | None
+    limits: Limits
+    expect: Expect | None
+    placement: Placement
+
+
+class RoleOptions(MemberOptions, total=False):
+    instructions: str
+    tools: Iterable[Callable[..., Any] | ToolSource]
+    exits: Exits
+
+
+class FunctionOptions(MemberOptions, total=False):
+    name: str
+    uses: Iterable[Team | Callable[..., Any] | ToolSource]
+
+
+class Member(Team[OutputT]):
+    """A role of either kind: the unit that an actor hosts."""
+
+    output: Any
+
+    def __init__(
+        self,
+        name: str,
+        teams: Iterable[Team] = (),
+        tools: Iterable[Callable[..., Any] | ToolSource] = (),
+        *,
+        description: str = "",
+        reads: Iterable[str] = (),
+        deps: Deps | None = None,
+        limits: Limits = Limits(),
+        expect: Expect | None = None,
+        placement: Placement = Placement(),
+    ) -> None:
+        super().__init__(name, description, tuple(teams))
+        if name == TASK:
+            raise ConfigError(f"A role cannot be named {TASK!r}: that namespace holds the input.")
+        if not (deps is None or callable(deps)):
+            raise ConfigError(f"{name}'s deps must be a function that returns a context manager.")
+        self.reads = (reads,) if isinstance(reads, str) else _listed(name, "reads", reads)
+        self.tools = tuple(t if isinstance(t, ToolSource) else Tool.of(t) for t in tools)
+        self.deps = deps
+        self.limits = _checked(name, "limits", limits, Limits)
+        self.expect = None if expect is None else _checked(name, "expect", expect, Expect)
+        self.placement = _checked(name, "placement", placement, Placement)
+        for each in declared_tools(self.tools):
+            if each.name in BUILT_IN_TOOLS:
+                raise ConfigError(f"{name} has a tool named {each.name!r}, which Retinue reserves.")
+
+
+class Role(Member[OutputT]):
+    """A model with a job. `output` is any type that pydantic validates."""
+
+    @overload
+    def __init__(
+        self: Role[str], name: str, *, model: Model | str, **options: Unpack[RoleOptions]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Role[T],
+        name: str,
+        *,
+        model: Model | str,
+        output: type[T],
+        **options: Unpack[RoleOptions],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Role[Any],
+        name: str,
+        *,
+        model: Model | str,
+        output: Any,
+        **options: Unpack[RoleOptions],
+    ) -> None: ...
+    def __init__(
+        self,
+        name: str,
+        *,
+        model: Model | str,
+        instructions: str = "",
+        output: Any = str,
+        tools: Iterable[Callable[..., Any] | ToolSource] = (),
+        exits: Exits = Exits(),
+        **options: Unpack[MemberOptions],
+    ) -> None:
+        super().__init__(name, (), _listed(name, "tools", tools), **options)
+        self.model = Model.of(model)
+        self.instructions = _checked(name, "instructions", instructions, str)
+        self.output = output
+        self.exits = _checked(name, "exits", exits, Exits)
+        Output.of(output)
+
+
+class FunctionRole(Member[OutputT]):
+    """A role made by `@role`. Calling it directly calls the plain function."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        uses: Iterable[Team | Callable[..., Any] | ToolSource] = (),
+        **options: Unpack[MemberOptions],
+    ) -> None:
+        if not callable(function) or isinstance(function, Team):
+            raise ConfigError(f"@role makes a role of a function, not of {function!r}.")
+        name = name or as_name(getattr(function, "__name__", type(function).__name__))
+        used = _listed(name, "uses", uses)
+        options.setdefault("description", inspect.getdoc(function) or "")
+        teams = [each for each in used if isinstance(each, Team)]
+        super().__init__(name, teams, [e for e in used if not isinstance(e, Team)], **options)
+        self.function = function
+        parameters = inspect.signature(function).parameters.values()
+        given = [p.name for p in parameters if p.default is p.empty or p.name == "ctx"]
+        given = given or [p.name for p in parameters][:1]
+        self.takes_context = len(given) == 2
+        if not 1 <= len(given) <= 2 or (
+            self.takes_context and not inspect.iscoroutinefunction(function)
+        ):
+            raise ConfigError(
+                f"The role {name} must be a function of (task), or an async one of (task, ctx)."
+            )
+        try:
+            hints = resolve_hints(function)
+        except NameError:  # a role works without them
+            hints = {}
+        self._takes = hints.get(given[0], Any)
+        self.output = hints.get("return", Any)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "function": portable(self.function)}
+
+
+class _RoleDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[..., Awaitable[T]], /) -> FunctionRole[T]: ...
+    @overload
+    def __call__(self, function: Callable[..., T], /) -> FunctionRole[T]: ...
+
+
+@overload
+def role(
+    function: Callable[..., Awaitable[T]], /, **options: Unpack[FunctionOptions]
+) -> FunctionRole[T]: ...
+@overload
+def role(function: Callable[..., T], /, **options: Unpack[FunctionOptions]) -> FunctionRole[T]: ...
+@overload
+def role(**options: Unpack[FunctionOptions]) -> _RoleDecorator: ...
+def role(function: Callable[..., Any] | None = None, /, **options: Unpack[FunctionOptions]) -> Any:
+    """Makes a role of a function `(task)`, or of an async function `(task, ctx)`."""
+    if function is None:
+        return partial(FunctionRole, **options)
+    return FunctionRole(function, **options)
+
+
+def declared_classes(roles: Iterable[Member[Any]]) -> dict[str, type]:
+    """The classes that these roles say that they take and give."""
+    codec = Codec()
+    for each in roles:
+        for annotation in (
+            each.output,
+            each._takes,
+            *(t.returns for t in declared_tools(each.tools)),
+        ):
+            codec.learn(annotation)
+    return codec.types
+
+
+def _checked(name: str, option: str, value: T, kind: type) -> T:
+    if not isinstance(value, kind):
+        raise ConfigError(f"{name}'s {option} must be a {kind.__name__}, not {value!r}.")
+    return value
+
+
+def _listed(name: str, option: str, values: Iterable[T]) -> tuple[T, ...]:
+    if not isinstance(values, Iterable):
+        raise ConfigError(f"{name}'s {option} must be a list, not {values!r}.")
+    return tuple(values)

@@ -1,0 +1,143 @@
+"""One task of one role, and everything that it can reach."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from retinue.blackboard.access import BoardAccess
+from retinue.blackboard.board import Board
+from retinue.cost.budget import Budget
+from retinue.cost.guard import Amount, Guard
+from retinue.cost.history import Tally
+from retinue.models.model import Model
+from retinue.models.scripted import ScriptedModel
+from retinue.protocol.chat import Answer, Prompt
+from retinue.protocol.errors import clip
+from retinue.protocol.events import Event, Token
+from retinue.protocol.messages import ContextRef, Message
+from retinue.roles.forms import Duty
+from retinue.store.journal import Journal
+from retinue.tools.tool import Tool
+
+if TYPE_CHECKING:
+    from retinue.roles.resident import Resident
+
+MAX_TRAJECTORY_LINE = 400
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """What a host must know to work for one run. It is never stored."""
+
+    run_id: str
+    epoch: int
+    nonce: str
+    """Sets this run apart from a deleted one of the same id, in idempotency keys."""
+    budget: Budget | None
+    caller: Any
+    keys: Mapping[Model, str | None] = field(repr=False)
+    streaming: bool
+
+
+class Assignment(NamedTuple):
+    """A message, with what the coordinator adds on delivery."""
+
+    message: Message
+    duty: Duty
+    held_back: Amount
+    replaying: bool
+    """The journal may already hold some of this task's steps."""
+
+
+class Isolation(Protocol):
+    async def run(self, task: Task, tool: Tool, arguments: dict[str, Any], key: str) -> Any:
+        """Runs a tool in a process of its own, under the idempotency `key`."""
+
+
+class Services(Protocol):
+    """What a task asks of the coordinator and of its host."""
+
+    isolation: Isolation | None
+
+    def emit(self, event: Event) -> None: ...
+
+    async def run_team(self, task: Task, index: int, step: str, ref: ContextRef) -> ContextRef: ...
+
+    async def run_script(self, task: Task, position: int, prompt: Prompt) -> Answer: ...
+
+
+@dataclass
+class Visit:
+    """One run, as one host sees it."""
+
+    ticket: Ticket
+    board: Board
+    guard: Guard
+    services: Services
+
+
+class Task:
+    def __init__(self, resident: Resident, visit: Visit, assignment: Assignment) -> None:
+        self.resident = resident
+        self.visit = visit
+        self.message, self.duty, self.held_back, self.replaying = assignment
+        self.role = resident.role
+        self.name = resident.role.name
+        self.step = self.message.id
+        self.guard = visit.guard
+        self.board = visit.board
+        self.journal: Journal = visit.board.journal
+        self.access = BoardAccess(
+            visit.board, self.name, self.role.reads, self.step, replaying=self.replaying
+        )
+        self.attached: dict[str, ContextRef] = {}
+        self.tally = Tally()
+        self.trajectory: list[str] = []
+        self.best_answer: list[Any] = []
+        """Holds one value once there is one, since None is an answer too."""
+        self.clock = asyncio.timeout(self.role.limits.seconds)
+        self._waiters = 0
+        self._time_left = 0.0
+
+    def trace(self, line: str) -> None:
+        self.trajectory.append(clip(line, MAX_TRAJECTORY_LINE))
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        now = asyncio.get_running_loop().time
+        if (due := self.clock.when()) is not None and not self.clock.expired():
+            self._time_left = due - now()
+            self.clock.reschedule(None)
+        self._waiters += 1
+        began = now()
+        try:
+            yield
+        finally:
+            self._waiters -= 1
+            self.tally.seconds -= now() - began
+            if not self._waiters and self.clock.when() is None:
+                self.clock.reschedule(now() + self._time_left)
+
+    async def send(
+        self, model: Model, prompt: Prompt, request_id: str, on_sent: Callable[[], None]
+    ) -> Answer:
+        ticket = self.visit.ticket
+        on_text = partial(self._pass_on, request_id) if ticket.streaming else None
+        if not isinstance(model, ScriptedModel):
+            client = self.resident.models.client
+            key = ticket.keys.get(model)
+            return await client.send(model, prompt, key=key, on_text=on_text, on_sent=on_sent)
+        on_sent()
+        position = [route.model for route in self.resident.routes].index(model)
+        answer = await self.visit.services.run_script(self, position, prompt)
+        if on_text and answer.text:
+            on_text(answer.text)
+        return answer
+
+    def _pass_on(self, request_id: str, text: str) -> None:
+        self.visit.services.emit(Token(self.name, self.step, request_id, text))

@@ -1,0 +1,142 @@
+"""What every team has, whether it is one role or a topology."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack
+
+from typing_extensions import TypeVar
+
+from retinue.protocol.checks import require_name
+from retinue.protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    from retinue.coordinator.run import Run
+    from retinue.coordinator.runtime import Runtime
+    from retinue.coordinator.stream import Stream
+    from retinue.cost.budget import Budget
+    from retinue.cost.preview import Preview
+
+OutputT = TypeVar("OutputT", covariant=True, default=Any)
+
+MAX_DEPTH = 24
+
+
+class ResumeOptions(TypedDict, total=False):
+    budget: Budget | None
+    runtime: Runtime | None
+
+
+class _TaskOptions(ResumeOptions, total=False):
+    shared: Mapping[str, Any] | None
+    """Values that seed read-only namespaces, for roles that name them in `reads`."""
+
+
+class PreviewOptions(_TaskOptions, total=False):
+    runs: int
+    """Projects this many runs of tasks like this one."""
+
+
+class RunOptions(_TaskOptions, total=False):
+    run_id: str | None
+    """The same id with the same task resumes the run."""
+    caller: Any
+    """JSON that reaches tools as `ctx.caller`, and never a prompt."""
+
+
+class Team(Generic[OutputT]):
+    """Something that takes a task and gives an output."""
+
+    _takes: Any = str
+    """The type of task that it is written for."""
+
+    def __init__(self, name: str, description: str, members: tuple[Team, ...] = ()) -> None:
+        require_name("A name", name)
+        if not isinstance(description, str):
+            raise ConfigError(f"The description of {name} must be text, not {description!r}.")
+        for member in members:
+            if not isinstance(member, Team):
+                hint = " Decorate the function with @role." if callable(member) else ""
+                raise ConfigError(f"{name} is made of roles and teams, not {member!r}.{hint}")
+        self.name = name
+        self.description = description
+        self._members = members
+        self._depth: int = 1 + max((member._depth for member in members), default=0)
+        if self._depth > MAX_DEPTH:
+            raise ConfigError(f"Teams cannot be nested more than {MAX_DEPTH} levels deep.")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    def preview(self, task: Any, **options: Unpack[PreviewOptions]) -> Preview:
+        """What a run would cost. It calls no model, needs no key and does not start Ray."""
+        return _runtime(options)._preview(self, task, **_given(options, PreviewOptions))
+
+    def run(self, task: Any, **options: Unpack[RunOptions]) -> Run[OutputT]:
+        return _runtime(options)._start(self, task, **_given(options, RunOptions)).wait()
+
+    async def arun(self, task: Any, **options: Unpack[RunOptions]) -> Run[OutputT]:
+        return await _runtime(options)._start(self, task, **_given(options, RunOptions)).finish()
+
+    def stream(self, task: Any, **options: Unpack[RunOptions]) -> Stream[OutputT]:
+        """Events from every role as they happen, then the `Run`. Use `for` or `async for`."""
+        return _runtime(options)._stream(self, task, **_given(options, RunOptions))
+
+    def resume(self, run_id: str, **options: Unpack[ResumeOptions]) -> Run[OutputT]:
+        """Continues a run that crashed, waited or ran out. A new budget replaces the old total."""
+        return _runtime(options)._resume(self, run_id, **_given(options, ResumeOptions)).wait()
+
+    async def aresume(self, run_id: str, **options: Unpack[ResumeOptions]) -> Run[OutputT]:
+        handle = _runtime(options)._resume(self, run_id, **_given(options, ResumeOptions))
+        return await handle.finish()
+
+    def approve(
+        self,
+        run_id: str,
+        request: str | None = None,
+        *,
+        answer: str = "",
+        **options: Unpack[ResumeOptions],
+    ) -> Run[OutputT]:
+        """Grants one of `run.pending`, or answers its question, and continues the run."""
+        given = _given(options, ResumeOptions)
+        return _runtime(options)._resume(self, run_id, (request, True, answer), **given).wait()
+
+    def reject(
+        self,
+        run_id: str,
+        request: str | None = None,
+        *,
+        reason: str = "",
+        **options: Unpack[ResumeOptions],
+    ) -> Run[OutputT]:
+        """Turns down one of `run.pending`, and continues the run."""
+        given = _given(options, ResumeOptions)
+        return _runtime(options)._resume(self, run_id, (request, False, reason), **given).wait()
+
+    def _walk(self, seen: set[int] | None = None) -> Iterator[Team]:
+        """This team and all within it, each once."""
+        seen = set() if seen is None else seen
+        if id(self) not in seen:
+            seen.add(id(self))
+            yield self
+            for member in self._members:
+                yield from member._walk(seen)
+
+
+def as_name(text: str) -> str:
+    return re.sub(r"[^\w .-]", "", text)[:64]
+
+
+def _runtime(options: ResumeOptions) -> Runtime:
+    from retinue.coordinator.runtime import choose_runtime
+
+    return choose_runtime(options.get("runtime"))
+
+
+def _given(options: Mapping[str, Any], allowed: Any) -> dict[str, Any]:
+    if unknown := options.keys() - allowed.__optional_keys__:
+        known = ", ".join(sorted(allowed.__optional_keys__))
+        raise TypeError(f"There is no argument {min(unknown)!r}. There are: {known}.")
+    return {name: value for name, value in options.items() if name != "runtime"}
