@@ -1,0 +1,254 @@
+"""Previews and runs in a terminal. Every string goes through `plain`, so none is markup."""
+
+from __future__ import annotations
+
+import io
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import to_json
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from retinue.cost.money import format_usd
+from retinue.protocol.errors import clip
+from retinue.protocol.status import Status
+from retinue.reports.formats import format_count, format_seconds
+
+if TYPE_CHECKING:
+    from retinue.coordinator.run import Run
+    from retinue.cost.preview import Preview, Range, RoleRow, Verdict
+    from retinue.roles.people import Handover
+
+WIDTH = 80
+MAX_LISTED = 20
+MAX_EXCERPT_BYTES = 300
+
+# Control codes, line separators, the marks that reorder text, and lone surrogates.
+_STEERING = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+_COLOURS = {Status.COMPLETED: "green", Status.FAILED: "red", Status.RUNNING: "cyan"}
+
+
+def visible(text: str) -> str:
+    """`text` with each character that could steer a terminal spelled out as an escape."""
+    lines = text.replace("\r\n", "\n")
+    return _STEERING.sub(lambda found: found[0].encode("unicode_escape").decode(), lines)
+
+
+def plain(text: str, style: str = "") -> Text:
+    """One line or paragraph. Its line breaks are spelled out, so it cannot pose as other rows."""
+    return Text(visible(text).replace("\n", r"\n"), style=style)
+
+
+def status_text(status: Status) -> Text:
+    return plain(status.value, f"bold {_COLOURS.get(status, 'yellow')}")
+
+
+def table(*headings: str, right: Sequence[int] = ()) -> Table:
+    """The columns at the positions in `right` hold figures, which are the last to be wrapped."""
+    grid = Table(box=None, pad_edge=False, header_style="dim")
+    for position, heading in enumerate(headings):
+        is_figure = position in right
+        grid.add_column(
+            heading, justify="right" if is_figure else "left", no_wrap=is_figure, overflow="fold"
+        )
+    return grid
+
+
+def as_text(renderable: RenderableType) -> str:
+    """Without colour, whatever the environment asks for."""
+    file = io.StringIO()
+    console = Console(
+        file=file, width=WIDTH, color_system=None, force_terminal=False, force_jupyter=False
+    )
+    console.print(renderable)
+    return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
+
+
+def preview_view(preview: Preview) -> RenderableType:
+    title = f"Preview of {preview.team.name}"
+    if preview.runs > 1:
+        title += f", for {preview.runs:,} runs"
+    sections: list[RenderableType] = [plain(title, "bold"), _roles(preview), _ranges(preview)]
+    sections += map(_verdict, preview.fan_outs)
+    sections.append(Group(*map(plain, _notes(preview))))
+    if preview.refusal:
+        sections.append(plain(f"It would not start. {preview.refusal}", "bold red"))
+    return _spaced(sections)
+
+
+def run_view(run: Run[Any]) -> RenderableType:
+    title = Text.assemble(plain(f"Run {run.id} of {run.team}: ", "bold"), status_text(run.status))
+    sections: list[RenderableType] = [
+        Group(title, plain(run.reason)) if run.reason else title,
+        Group(_costs(run), *map(plain, _cost_notes(run))),
+    ]
+    if run.pending:
+        requests = [
+            _entry(f"{each.id}  {each.role}: {each.text}", each.arguments) for each in run.pending
+        ]
+        sections.append(_listed("Waiting for a person", requests))
+    if run.handover and run.status is not Status.WAITING:
+        sections.append(_handover(run.handover))
+    if run.compensations:
+        effects = [
+            _entry(
+                f"{each.outcome}: {each.role}'s {each.tool}. {each.reason}".rstrip(), each.arguments
+            )
+            for each in sorted(run.compensations, key=lambda each: each.outcome == "undone")
+        ]
+        sections.append(_listed("Side effects", effects))
+    return _spaced(sections)
+
+
+def _roles(preview: Preview) -> Table:
+    grid = table("role", "model", "calls", "tokens/call", "cost", "rests on", right=(2, 3, 4))
+    for row in preview.roles:
+        counts = (row.calls, row.tokens_per_call)
+        figures = [format_count(count) if row.model else "-" for count in counts]
+        cells = (row.name, row.model or "(function)", *figures, _usd(row, row.usd), row.basis)
+        grid.add_row(*map(plain, cells))
+    return grid
+
+
+def _usd(row: RoleRow, usd: Any) -> str:
+    return format_usd(usd) if row.priced or usd else "unpriced"
+
+
+def _ranges(preview: Preview) -> Table:
+    budget = "budget/run" if preview.runs > 1 else "budget"
+    grid = table("", "low", "expected", "high", "ceiling", budget, right=range(1, 6))
+    rows: list[tuple[str, Range[Any], Any, Callable[[Any], str]]] = [
+        ("cost", preview.usd, preview.budget.usd, format_usd),
+        ("tokens", preview.tokens, preview.budget.tokens, format_count),
+        ("time", preview.seconds, preview.budget.seconds, format_seconds),
+    ]
+    for name, span, limit, show in rows:
+        figures = [(span.low, ""), (span.expected, "bold"), (span.high, ""), (span.ceiling, "")]
+        cells = [
+            plain(show(figure), f"{style} yellow" if figure > limit * preview.runs else style)
+            for figure, style in figures
+        ]
+        grid.add_row(plain(name), *cells, plain("none" if math.isinf(limit) else show(limit)))
+    return grid
+
+
+def _verdict(verdict: Verdict) -> RenderableType:
+    grid = table("width", "items each", "cost", "tokens", "time", "", right=range(5))
+    for option in verdict.options:
+        is_chosen = option.width == verdict.width
+        remarks = ["chosen"] * is_chosen + [f"exceeds the {option.exceeds}"] * bool(option.exceeds)
+        cells = (
+            f"{option.width:,}",
+            f"{option.pack:,}",
+            format_usd(option.usd),
+            format_count(option.tokens),
+            format_seconds(option.seconds),
+            ", ".join(remarks),
+        )
+        grid.add_row(*map(plain, cells), style="bold" if is_chosen else "")
+    reason = verdict.reason
+    if verdict.multiple is not None:
+        reason += f" That is {verdict.multiple:,.2f}x the cost of one conversation for every item."
+    items = f"{verdict.items:,} item{'s' * (verdict.items != 1)}"
+    title = plain(f"{verdict.team}: {items} at width {verdict.width:,}", "bold")
+    return Group(title, plain(reason), *([grid] if verdict.options else []))
+
+
+def _notes(preview: Preview) -> Iterator[str]:
+    if preview.fan_outs:
+        yield "A verdict weighs money and time. It cannot see answer quality."
+    worst = preview.worst_request
+    if worst.tokens or worst.usd:
+        yield (
+            f"The worst request reserves {format_usd(worst.usd)} and {format_count(worst.tokens)} "
+            "tokens. A budget of the real cost plus this completes."
+        )
+    if (alone := preview.one_role) and preview.team.members:
+        misfit = "" if alone.fits else ", but the job would not fit its context window"
+        yield (
+            f"One role doing everything would cost {format_usd(alone.usd)} "
+            f"({format_count(alone.tokens)} tokens){misfit}. "
+            f"The team is {alone.multiple:,.2f}x that."
+        )
+    if unpriced := sorted({row.model for row in preview.roles if row.model and not row.priced}):
+        yield f"No price is known for {', '.join(unpriced)}, so the dollars leave that out."
+    if preview.prices:
+        yield f"Prices: {'; '.join(preview.prices)}."
+
+
+def _costs(run: Run[Any]) -> Table:
+    headings = ("role", "calls", "est.", "tokens", "est.", "cost", "est.")
+    grid = table(*headings, right=range(1, 7))
+
+    def add(*cells: str, style: str = "") -> None:
+        styles = ("", *("", "dim") * 3)
+        grid.add_row(*map(plain, cells, styles), style=style)
+
+    preview = run.preview
+    for row in preview.roles:
+        cost = run.cost_by_role[row.name]
+        counts = (cost.calls, row.calls, cost.tokens, row.input_tokens + row.output_tokens)
+        add(row.name, *map(format_count, counts), _usd(row, cost.usd), _usd(row, row.usd))
+    if len(preview.roles) > 1:
+        calls = sum(row.calls for row in preview.roles)
+        counts = (run.cost.calls, calls, run.cost.tokens, preview.tokens.expected)
+        dollars = map(format_usd, (run.cost.usd, preview.usd.expected))
+        add("total", *map(format_count, counts), *dollars, style="bold")
+    return grid
+
+
+def _cost_notes(run: Run[Any]) -> Iterator[str]:
+    if run.seconds is not None:
+        expected = format_seconds(run.preview.seconds.expected)
+        yield f"It ran for {format_seconds(run.seconds)} (est. {expected})."
+    if count := run.cost.unconfirmed:
+        yield f"Requests that reported no usage, and were charged their worst case: {count:,}."
+
+
+def _handover(handover: Handover) -> RenderableType:
+    lines = [f"Task: {_excerpt(handover.task)}"] if handover.task is not None else []
+    if (earlier := len(handover.trajectory) - MAX_LISTED // 2) > 0:
+        lines.append(f"Tried: {earlier:,} earlier steps, then")
+    lines += [f"Tried: {_excerpt(step)}" for step in handover.trajectory[-MAX_LISTED // 2 :]]
+    if handover.best_answer is not None:
+        lines.append(f"Best answer: {_excerpt(handover.best_answer)}")
+    title = f"Handover from {handover.role} ({handover.cause.value})"
+    return _listed(title, [plain(line) for line in lines])
+
+
+def _entry(heading: str, arguments: dict[str, Any] | None) -> RenderableType:
+    """Arguments are shown whole, since a person decides on them."""
+    if not arguments:
+        return plain(heading)
+    return Group(plain(heading), _indented(plain(_json(arguments))))
+
+
+def _listed(title: str, entries: Sequence[RenderableType]) -> RenderableType:
+    shown = list(entries[:MAX_LISTED])
+    if len(entries) > MAX_LISTED:
+        shown.append(plain(f"and {len(entries) - MAX_LISTED:,} more, which the JSON form lists"))
+    return Group(plain(title, "bold"), *map(_indented, shown))
+
+
+def _indented(renderable: RenderableType) -> RenderableType:
+    return Padding(renderable, (0, 0, 0, 2), expand=False)
+
+
+def _spaced(sections: Sequence[RenderableType]) -> RenderableType:
+    filled = [each for each in sections if not isinstance(each, Group) or each.renderables]
+    return Group(*[part for section in filled for part in (Text(), section)][1:])
+
+
+def _excerpt(value: Any) -> str:
+    return clip(value if isinstance(value, str) else _json(value), MAX_EXCERPT_BYTES)
+
+
+def _json(value: Any) -> str:
+    return to_json(value, fallback=str).decode()
