@@ -95,7 +95,7 @@ class FanOut(Topology[Any]):
     def _problem_with(self, value: Value) -> str | None:
         if not value.has_parts:
             kind = value.shape[1].rpartition(":")[2] if value.shape else type(value.data).__name__
-            return f"{self.name} needs a list or a dict of items, but was given a {kind}."
+            return f"{self.name} needs a list or a dict of items, but was given a value of type {kind}."
         if len(value.data) > MAX_ITEMS:
             return f"{self.name} was given {len(value.data):,} items; the limit is {MAX_ITEMS:,}."
         return None

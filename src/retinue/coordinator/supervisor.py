@@ -160,6 +160,8 @@ class Supervisor(Topology[OutputT]):
         )
 
     async def _perform(self, step: Step, ref: ContextRef) -> ContextRef:
+        while await step.recall("fruitless", bool):  # there is nothing to keep, so plan anew
+            step = step.child("again")
         reply = await step.child("plan").assign(
             self.lead, ref, Planning(self._roster, self.max_subtasks)
         )
@@ -187,6 +189,10 @@ class Supervisor(Topology[OutputT]):
             )
             if not is_working(reply):
                 break
+        if not results:  # whatever the lead says now, it rests on no work
+            await step.remember("fruitless", True)
+            why = done.failures[min(done.failures)]
+            raise Stop(Cause.ERROR, f"None of the subtasks of {self.lead.name} finished: {why}")
         step.execution.learn_shape(self, step, shape | Counter(rounds=number))
         return reply
 

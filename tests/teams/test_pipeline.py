@@ -1,0 +1,111 @@
+import asyncio
+
+import pytest
+from pydantic import BaseModel
+
+from retinue import ConfigError, Failed, FanOut, Peers, Pipeline, RunIncomplete, Supervisor, role
+from tests.teams.helpers import asked, plan, run, scripted, send, subtask, task_in
+
+
+class Word(BaseModel):
+    text: str
+
+
+@role
+def shout(word: Word) -> str:
+    return word.text.upper()
+
+
+def test_each_stage_gets_the_typed_output_of_the_one_before(any_runtime):
+    first = scripted("first", [{"text": "hello"}], output=Word)
+    last = scripted("last", lambda prompt: f"<{asked(prompt)}>")
+    result = Pipeline(first, shout, last).run("go", runtime=any_runtime)
+    assert result.output == "<HELLO>"
+    assert result.partial == {
+        "first": [Word(text="hello")],
+        "shout": ["HELLO"],
+        "last": ["<HELLO>"],
+    }
+
+
+def test_a_failed_stage_ends_the_run_and_keeps_what_came_before():
+    @role
+    def broken(task):
+        raise KeyError("price")
+
+    never = scripted("never", [])
+    result = run(Pipeline(scripted("first", ["draft"]), broken, never), "go")
+    assert (result.status, result.reason) == ("failed", "broken failed: KeyError: 'price'")
+    assert result.partial == {"first": ["draft"]}
+    assert never.model.prompts == []
+    with pytest.raises(RunIncomplete, match="KeyError"):
+        _ = result.output
+
+
+def test_one_role_may_stand_in_several_places():
+    twice = scripted("twice", lambda prompt: asked(prompt) + "!")
+    result = run(Pipeline(twice, Pipeline(twice, twice)), "go")
+    assert result.output == "go!!!"
+    assert result.cost_by_role["twice"].calls == 3
+
+
+def test_all_four_topologies_nest(any_runtime):
+    @role
+    def words(text: str) -> list[str]:
+        return text.split()
+
+    first = scripted(
+        "first", lambda p: {"answer": "fine"} if "fine" in asked(p) else send(second="?")
+    )
+    pair = Peers(first, scripted("second", lambda p: send(first="fine")), name="pair")
+    lead = scripted(
+        "lead",
+        lambda p: (
+            {"answer": task_in(p).upper()} if "fine" in asked(p) else plan(subtask(1, "pair"))
+        ),
+    )
+    team = Pipeline(words, FanOut(Supervisor(lead, [pair])))
+    assert team.run("a b c", runtime=any_runtime).output == ["A", "B", "C"]
+
+
+def test_a_later_fan_out_starts_on_an_item_while_others_are_still_in_the_first():
+    overtaken = asyncio.Event()
+
+    @role
+    async def early(item):
+        if item == "slow":
+            await overtaken.wait()
+        return item
+
+    @role
+    async def late(item):
+        overtaken.set()
+        return item.upper()
+
+    assert run(Pipeline(FanOut(early), FanOut(late)), ["slow", "quick"]).output == ["SLOW", "QUICK"]
+
+
+@pytest.mark.parametrize("width", ["full", "auto"])
+def test_an_item_kept_as_failed_passes_through_a_later_fan_out(width):
+    @role
+    def invert(number):
+        return 1 / number
+
+    echo = scripted("echo", asked)
+    team = Pipeline(FanOut(invert, on_error="keep"), FanOut(echo, width=width))
+    failed = Failed("invert failed: ZeroDivisionError: division by zero")
+    assert run(team, {"a": 2, "b": 0}).output == {"a": "0.5", "b": failed}
+    assert len(echo.model.prompts) == 1
+
+
+def test_mistakes_in_the_definition_are_named():
+    with pytest.raises(ConfigError, match="at least one stage"):
+        Pipeline()
+    with pytest.raises(ConfigError, match="Decorate the function with @role"):
+        Pipeline(len)
+    with pytest.raises(ConfigError, match="Two different roles are named 'same'"):
+        run(Pipeline(scripted("same", []), scripted("same", [])), "go")
+    team = shout
+    with pytest.raises(ConfigError, match="nested more than 24"):
+        for _ in range(30):
+            team = Pipeline(team)
