@@ -1,0 +1,124 @@
+"""Every `python` block in the docs runs, and every relative link leads somewhere."""
+
+import re
+import socket
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from types import ModuleType
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from retinue import Model, Role, Runtime, role
+from tests.support.offline import confine
+
+ROOT = Path(__file__).parents[1]
+README = ROOT / "README.md"
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+FENCE = re.compile(r"^ *```(?P<language>\w*)[^\n]*\n(?P<code>.*?)^ *```$", re.M | re.S)
+LINK = re.compile(r"""\]\(([^)\s]+)|\b(?:src|srcset|href)="([^"]+)["]""")
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.fixture
+def offline(provider, monkeypatch, tmp_path):
+    """An empty working folder, and no way out but to the stand-in. Yields the patch."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        patch.delenv("RETINUE_STORE")
+        confine(patch, provider.url)
+        yield patch
+
+
+def run_page(page, patch, *, on_ray):
+    """Runs the blocks as one script. Tracebacks give the page's own line numbers."""
+    runtimes, create = [], Runtime.__init__
+
+    def create_here(runtime, ray="local", *arguments, **options):
+        create(runtime, "local" if ray and on_ray else None, *arguments, **options)
+        runtimes.append(runtime)
+
+    script, text = ModuleType("__main__"), page.read_text(encoding="utf-8")
+    patch.setattr(Runtime, "__init__", create_here)
+    patch.setattr("retinue.coordinator.runtime._shared", {})
+    patch.setitem(sys.modules, "__main__", script)
+    try:
+        for block in FENCE.finditer(text):
+            if block["language"] == "python":
+                code = "\n" * text.count("\n", 0, block.start("code"))
+                code += textwrap.dedent(block["code"])
+                # Ray's own connections are made outside Python, where they cannot be refused.
+                assert not re.search(r"\b(import|from) ray\b", code), "Fence this block as `py`."
+                exec(compile(code, str(page), "exec"), vars(script))
+    finally:
+        for runtime in runtimes:
+            runtime.close()
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=name_of)
+def test_a_page_runs(page, offline):
+    run_page(page, offline, on_ray=False)
+
+
+@pytest.mark.slow
+def test_the_readme_runs_on_ray(local_ray, offline, provider):
+    run_page(README, offline, on_ray=True)
+    assert provider.bill().calls > 0
+
+
+def test_a_mistake_in_a_block_fails_at_its_line(offline, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("```python\nx = 0\n```\n\n```py\nnot run\n```\n\n```python\n1 / x\n```\n")
+    with pytest.raises(ZeroDivisionError) as caught:
+        run_page(page, offline, on_ray=False)
+    assert caught.traceback[-1].lineno + 1 == 10
+
+
+def test_a_block_reaches_only_the_stand_in(any_runtime, offline, provider):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+
+        @role
+        def caller(way):
+            try:
+                if way == "socket":
+                    socket.create_connection(("127.0.0.1", port)).close()
+                else:
+                    subprocess.run([sys.executable, "-c", ""], check=True)
+            except PermissionError:
+                return "refused"
+            return "got out"
+
+        for way in ("socket", "process"):
+            assert caller.run(way, runtime=any_runtime).output == "refused"
+
+        model = Model("anthropic:claude-haiku-4-5", base_url=f"http://127.0.0.1:{port}", timeout=5)
+        run = Role("caller", model=model).run("Hello", runtime=any_runtime)
+    assert run.cost.tokens == provider.bill().tokens > 0
+    assert run.cost.usd > 0
+
+
+def anchors(page):
+    """The names that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ +(.+)", FENCE.sub("", page.read_text(encoding="utf-8")), re.M)
+    return {re.sub(r"[^\w -]", "", each.strip().lower()).replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", [*sorted(ROOT.glob("*.md")), *MANUAL], ids=name_of)
+def test_relative_links_resolve(page):
+    prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text(encoding="utf-8")))
+    broken = []
+    for found in LINK.finditer(prose):
+        link = urlsplit(found[1] or found[2])
+        if link.scheme:
+            continue
+        target = page.parent / unquote(link.path) if link.path else page
+        has_anchor = link.fragment and target.suffix == ".md"
+        if not target.exists() or (has_anchor and link.fragment not in anchors(target)):
+            broken.append(link.geturl())
+    assert not broken
