@@ -61,11 +61,11 @@ def table(*headings: str, right: Sequence[int] = ()) -> Table:
     return grid
 
 
-def as_text(renderable: RenderableType) -> str:
+def as_text(renderable: RenderableType, width: int = WIDTH) -> str:
     """Without colour, whatever the environment asks for."""
     file = io.StringIO()
     console = Console(
-        file=file, width=WIDTH, color_system=None, force_terminal=False, force_jupyter=False
+        file=file, width=width, color_system=None, force_terminal=False, force_jupyter=False
     )
     console.print(renderable)
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())

@@ -1,0 +1,184 @@
+"""How text, files, folders and standard input become a task."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, BinaryIO, NoReturn
+
+from pydantic_core import from_json
+
+from retinue.blackboard.access import natural_order
+from retinue.blackboard.values import MAX_BYTES
+from retinue.protocol.errors import ConfigError
+
+STDIN = "-"
+_JSON_LINES = (".jsonl", ".ndjson")
+_CLUTTER = ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")
+_LIKE_A_PATH = re.compile(
+    r"""(?!\S*://)(?:
+        \S*[/\\]\S*                             # one word with a slash
+      | \S+\.[a-z][a-z0-9]{0,6}                 # one word with an extension
+      | (?:\.{1,2}|~)/.*                        # anything that starts as only a path does
+      | (?:\S+[ ]){1,3}\S+\.(?:txt|md|jsonl?|ndjson|csv|pdf|docx)  # a document's name
+    )""",
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+class Takes(Enum):
+    """What the first role of a team is written for."""
+
+    TEXT = auto()
+    ITEMS = auto()
+    """A list or a dict, as a fan-out is."""
+    LIST = auto()
+    OTHER = auto()
+
+
+class Reader:
+    """Reads the inputs of one command, which share one size limit."""
+
+    def __init__(self) -> None:
+        self._bytes_left = MAX_BYTES
+
+    def task(self, arguments: Sequence[str], takes: Takes) -> Any:
+        if not arguments and (sys.stdin is None or sys.stdin.isatty()):
+            raise ConfigError("There is no input. Give text, files or a folder, or pipe it in.")
+        if len(arguments) > 1:
+            return self._several(arguments, takes)
+        argument = arguments[0] if arguments else STDIN
+        if os.path.isdir(_expanded(argument)):
+            folder = _expanded(argument)
+            return self._by_name({f.relative_to(folder): f for f in _files_in(folder)}, takes)
+        value = self._one(argument, takes)
+        if value in ([], {}) or (isinstance(value, str) and not value.strip()):
+            name = "Standard input" if argument == STDIN else argument.strip() or "The input"
+            raise ConfigError(f"{name} is empty, so there is nothing to do.")
+        if takes in (Takes.ITEMS, Takes.LIST) and not isinstance(value, list | dict):
+            is_named = takes is Takes.ITEMS and os.path.isfile(_expanded(argument))
+            return {Path(argument).name: value} if is_named else [value]
+        return value
+
+    def _several(self, arguments: Sequence[str], takes: Takes) -> Any:
+        paths = [_expanded(argument) for argument in arguments]
+        if all(os.path.isfile(path) or os.path.isdir(path) for path in paths):
+            files = [file for path in paths for file in _files_in(path)]
+            # Files with the same name are told apart by their folders.
+            top = os.path.commonpath([os.path.dirname(os.path.abspath(file)) for file in files])
+            return self._by_name({Path(os.path.relpath(f, top)): f for f in files}, takes)
+        values: list[Any] = []
+        for argument, path in zip(arguments, paths, strict=True):
+            is_folder = os.path.isdir(path)
+            values += (
+                map(self._file, _files_in(path)) if is_folder else [self._one(argument, takes)]
+            )
+        return values
+
+    def _by_name(self, files: dict[Path, Path], takes: Takes) -> Any:
+        values = {name.as_posix(): self._file(file) for name, file in files.items()}
+        return list(values.values()) if takes is Takes.LIST else values
+
+    def _one(self, argument: str, takes: Takes) -> Any:
+        if argument == STDIN:
+            return _unnamed(self._text(sys.stdin.buffer, "Standard input"), "Standard input", takes)
+        path = _expanded(argument)
+        if os.path.isfile(path):
+            return self._file(path)
+        if os.path.exists(path):  # a pipe, such as <(command)
+            return _unnamed(self._contents(path), argument, takes)
+        if _LIKE_A_PATH.fullmatch(argument) and not _looks_like_json(argument):
+            raise ConfigError(
+                f"There is no file or folder {argument}. If that is the text itself, pipe it in."
+            )
+        return _unnamed(argument, "The input", takes)
+
+    def _file(self, path: Path) -> Any:
+        text, extension = self._contents(path), path.suffix.lower()
+        if extension == ".json":
+            return parse_json(text, str(path))
+        return _parse_lines(text, str(path)) if extension in _JSON_LINES else text
+
+    def _contents(self, path: Path) -> str:
+        try:
+            with path.open("rb") as file:
+                return self._text(file, str(path))
+        except OSError as error:
+            _unreadable(error, path)
+
+    def _text(self, file: BinaryIO, name: str) -> str:
+        data = file.read(self._bytes_left + 1)
+        self._bytes_left -= len(data)
+        if self._bytes_left < 0:
+            raise ConfigError(f"{name} takes the input over the limit of {MAX_BYTES >> 20} MB.")
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = None
+        if text is None or "\0" in text:
+            raise ConfigError(f"{name} is not UTF-8 text. Convert it, or save it as UTF-8.")
+        return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_json(text: str, name: str, line: int | None = None) -> Any:
+    """`line` is where `text` stands in its file, if it is one line of many."""
+    try:
+        return from_json(text.encode(errors="surrogateescape"), allow_inf_nan=False)
+    except ValueError as error:
+        problem = str(error).replace("at line 1 ", f"at line {line or 1} ")
+        raise ConfigError(f"{name} is not valid JSON: {problem}.") from None
+
+
+def _parse_lines(text: str, name: str) -> list[Any]:
+    lines = enumerate(text.split("\n"), start=1)  # JSON strings may hold other line separators
+    return [parse_json(line, name, number) for number, line in lines if line.strip()]
+
+
+def _unnamed(text: str, name: str, takes: Takes) -> Any:
+    """With no extension to go by, it is JSON if it starts so and the team takes more than text."""
+    if takes is Takes.TEXT or not _looks_like_json(text):
+        return text
+    try:
+        return parse_json(text, name)
+    except ConfigError as error:
+        if "trailing characters" not in str(error):
+            raise
+    return _parse_lines(text, name)
+
+
+def _looks_like_json(text: str) -> bool:
+    return text.lstrip().startswith(("[", "{"))
+
+
+def _expanded(argument: str) -> Path:
+    # Path("") would be the working folder, and a file called "-" is not what "-" means.
+    return Path("\0" if argument in ("", STDIN) else os.path.expanduser(argument))
+
+
+def _files_in(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    files = sorted(_walk(path), key=lambda file: natural_order(file.as_posix()))
+    if not files:
+        raise ConfigError(f"The folder {path} has no files, other than hidden ones.")
+    return files
+
+
+def _walk(top: Path) -> Iterator[Path]:
+    for folder, folders, names in os.walk(top, onerror=lambda e: _unreadable(e, e.filename)):
+        folders[:] = filter(_is_shown, folders)
+        paths = (Path(folder, name) for name in filter(_is_shown, names))
+        # A broken link is kept, to be reported. Reading a pipe or a socket could wait for ever.
+        yield from (path for path in paths if os.path.isfile(path) or not os.path.exists(path))
+
+
+def _is_shown(name: str) -> bool:
+    return not name.startswith(".") and name not in _CLUTTER
+
+
+def _unreadable(error: OSError, path: Path) -> NoReturn:
+    raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None

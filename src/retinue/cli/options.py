@@ -1,0 +1,52 @@
+"""The arguments and options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+TeamFile = Annotated[
+    str, Argument(metavar="TEAM.py[:name]", help="A file, and the name of its team if not `team`.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="INPUT", help="Text, files or folders. Without any, or for -, standard input."
+    ),
+]
+RunId = Annotated[str, Argument(metavar="RUN", help="A run's id.")]
+Request = Annotated[
+    str | None, Argument(metavar="REQUEST", help="A request's id, if several are open.")
+]
+
+Usd = Annotated[float | None, Option("--budget", metavar="USD", help="The most dollars to spend.")]
+Tokens = Annotated[int | None, Option("--tokens", metavar="N", help="The most tokens to spend.")]
+Seconds = Annotated[float | None, Option("--seconds", metavar="N", help="The most time to take.")]
+Partial = Annotated[
+    bool, Option("--partial", help="Start even if the budget cannot pay for the whole run.")
+]
+Shared = Annotated[
+    list[str] | None,
+    Option("--shared", metavar="NAME=FILE_OR_TEXT", help="A value for roles that read NAME."),
+]
+Models = Annotated[
+    list[str] | None, Option("--model", metavar="ROLE=NAME", help="Give a role another model.")
+]
+Team = Annotated[
+    str | None,
+    Option("--team", metavar="TEAM.py[:name]", help="The team's file, if the run cannot find it."),
+]
+
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write a page.")]
+Ray = Annotated[
+    str, Option("--ray", metavar="WHERE", help="local, a cluster's address, or none for no Ray.")
+]
+Store = Annotated[
+    str | None,
+    Option(
+        "--store",
+        metavar="WHERE",
+        help="A folder or a redis:// URL. The default is $RETINUE_STORE, or else .retinue.",
+    ),
+]

@@ -1,0 +1,85 @@
+"""Live progress and spend, drawn from a run's events."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from rich.console import Group, RenderableType
+from rich.spinner import Spinner
+
+from retinue.coordinator.previewing import limits_of
+from retinue.cost.budget import Budget, Cost
+from retinue.cost.money import format_usd, to_nanos
+from retinue.cost.preview import as_usd
+from retinue.protocol.events import Charge, Event, FannedOut, Started
+from retinue.protocol.messages import Message
+from retinue.reports.formats import format_count, format_seconds
+from retinue.reports.terminal import plain, table
+
+
+class Progress:
+    """A run's listener. The runtime's thread writes the counts, and the display's reads them."""
+
+    wants_tokens = False
+
+    def __init__(
+        self, roles: Iterable[str], budget: Budget | None, earlier: Mapping[str, Cost]
+    ) -> None:
+        self.activity = "Starting"
+        self._limits = limits_of(budget)
+        self._began = time.monotonic()
+        self._spinner = Spinner("dots")
+        self._verdict = ""
+        self._at_work: dict[str, str] = {}
+        """The role that has each unanswered message."""
+        self._counts = {role: Counter[str]() for role in roles}
+        for role, cost in earlier.items():
+            self._spend(role, cost)
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Started():
+                self.activity = f"Running {event.run_id}"
+            case Charge():
+                self._spend(event.role, Cost.of([event]))
+            case FannedOut():
+                self._verdict = f"{event.team}: {event.reason}"
+            case Message(type="task" | "pack") if event.id not in self._at_work:
+                self._at_work[event.id] = event.recipient
+                self._count(event.recipient, at_work=1)
+            case Message(type="result" | "failure") if event.reply_to in self._at_work:
+                role = self._at_work.pop(event.reply_to)
+                self._count(role, at_work=-1, **{event.type: 1})
+
+    def __rich__(self) -> RenderableType:
+        headings = ("role", "at work", "done", "stopped", "calls", "tokens", "cost")
+        grid = table(*headings, right=range(1, 7))
+        for role, counts in self._counts.items():
+            names = ("at_work", "result", "failure", "calls", "tokens")
+            figures = [format_count(counts[name]) for name in names]
+            grid.add_row(*map(plain, (role, *figures, format_usd(as_usd(counts["nanos"])))))
+        elapsed = format_seconds(time.monotonic() - self._began)
+        self._spinner.update(text=plain(f"{self.activity}, {elapsed}", "bold"))
+        verdict = [plain(self._verdict, "dim")] if self._verdict else []
+        return Group(self._spinner, plain(self._spending()), grid, *verdict)
+
+    def _spending(self) -> str:
+        nanos, tokens = (
+            sum(c[name] for c in self._counts.values()) for name in ("nanos", "tokens")
+        )
+        dollars, count = format_usd(as_usd(nanos)), format_count(tokens)
+        if not math.isinf(self._limits.nanos):
+            dollars += f" of {format_usd(as_usd(self._limits.nanos))}"
+        if not math.isinf(self._limits.tokens):
+            count += f" of {format_count(self._limits.tokens)}"
+        return f"Spent {dollars}, and {count} tokens"
+
+    def _spend(self, role: str, cost: Cost) -> None:
+        self._count(role, calls=cost.calls, tokens=cost.tokens, nanos=to_nanos(cost.usd))
+
+    def _count(self, role: str, **changes: int) -> None:
+        if role in self._counts:
+            self._counts[role].update(changes)
