@@ -1,4 +1,4 @@
-"""Real Redis and model servers on loopback, for the length of a `with` block.
+"""Real Redis and model servers on loopback, and a browser, for the length of a `with` block.
 
 `python -m scripts.services [NAME...]` downloads what they need ahead of time.
 """
@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import http.client
+import os
 import socket
 import subprocess
 import sys
@@ -17,14 +18,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from scripts.tools import CONDA_SPECS, program
+from scripts.tools import CONDA_SPECS, chromium, program
 
 if TYPE_CHECKING:
+    from playwright.sync_api import Browser
+
     from scripts.weights import Size
 
 HOST = "127.0.0.1"
 START_SECONDS = 120
 STOP_SECONDS = 10
+# Without these, Chromium calls its maker's servers at every start.
+BROWSER_FLAGS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+    "--no-first-run",
+]
 
 
 def free_port() -> int:
@@ -122,6 +134,16 @@ def llama_server(
 
 
 @contextmanager
+def browser() -> Iterator[Browser]:
+    """Headless Chromium with an empty profile. It cannot use its sandbox as root."""
+    from playwright.sync_api import sync_playwright
+
+    options = {"executable_path": chromium(), "chromium_sandbox": os.geteuid() != 0}
+    with sync_playwright() as driver, driver.chromium.launch(args=BROWSER_FLAGS, **options) as own:
+        yield own
+
+
+@contextmanager
 def _running(server: Server) -> Iterator[Server]:
     server.start()
     try:
@@ -147,11 +169,14 @@ def _llama_is_ready(server: Server) -> bool:
 def main(names: list[str]) -> None:
     from scripts.weights import SIZES, model_file
 
-    known = [*CONDA_SPECS, *SIZES]
+    known = ["chromium", *CONDA_SPECS, *SIZES]
     if unknown := [name for name in names if name not in known]:
         sys.exit(f"Cannot fetch {', '.join(unknown)}. Choose from {', '.join(known)}.")
     for name in names or known:
-        print(model_file(name) if name in SIZES else program(name))
+        if name == "chromium":
+            print(chromium())
+        else:
+            print(model_file(name) if name in SIZES else program(name))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import fcntl
+import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +17,7 @@ CONDA_SPECS = {
     "redis-server": "redis-server>=7.2",
     "llama-server": "llama.cpp[build=cpu*]",
 }
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 
 
 @contextmanager
@@ -40,6 +43,22 @@ def program(name: str) -> Path:
             asyncio.run(_install(CONDA_SPECS[name], prefix))
             finished.touch()
     return prefix / "bin" / name
+
+
+def chromium() -> Path:
+    """The browser on PATH, or else Debian's, which only root can install."""
+    with exclusively("chromium"):
+        if not any(map(shutil.which, BROWSERS)) and os.geteuid() == 0 and shutil.which("apt-get"):
+            print("Installing chromium with apt-get", file=sys.stderr)
+            quiet = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+            for arguments in (["update"], ["install", "-y", "--no-install-recommends", "chromium"]):
+                subprocess.run(["apt-get", "-qq", *arguments], env=quiet, check=True)
+    if found := next(filter(None, map(shutil.which, BROWSERS)), None):
+        return Path(found)
+    raise SystemExit(
+        f"The report tests need a browser on PATH, named one of {', '.join(BROWSERS)}. "
+        "On Debian: sudo apt-get install chromium"
+    )
 
 
 async def _install(spec: str, prefix: Path) -> None:

@@ -1,0 +1,124 @@
+"""Previews and runs as single pages, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import math
+import re
+from functools import cache
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
+
+from retinue.coordinator.previewing import limits_of
+from retinue.cost.money import format_usd
+from retinue.cost.preview import Allowance, Preview, as_usd
+from retinue.protocol.errors import StoreError
+from retinue.reports import charts, listings
+from retinue.reports.formats import format_count, format_seconds
+from retinue.reports.timeline import Clock, tracks
+
+if TYPE_CHECKING:
+    from retinue.coordinator.run import Run
+
+# Controls, lone surrogates, and the marks that reorder the text around them.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+
+
+def preview_page(preview: Preview) -> str:
+    # The figures of a batch are totals, and the budget is that of each run.
+    one, runs = preview.budget, preview.runs
+    budget = Allowance(one.usd * runs, one.tokens * runs, one.seconds * runs)
+    return _render("preview.html", preview=preview, budget=budget, is_free=not preview.usd.high)
+
+
+def run_page(run: Run[Any]) -> str:
+    limits = limits_of(run._state.owner.budget)  # a resume may have replaced the preview's
+    budget = Allowance(as_usd(limits.nanos), limits.tokens, limits.seconds)
+    is_free = not (run.cost.usd or run.preview.usd.high)
+    try:
+        journal, store_error = _journal_views(run, budget, is_free), None
+    except StoreError as error:  # the run's own figures still make a report
+        journal, store_error = None, str(error)
+    return _render(
+        "run.html",
+        run=run,
+        preview=run.preview,
+        budget=budget,
+        is_free=is_free,
+        output=run._output.data,
+        journal=journal,
+        store_error=store_error,
+    )
+
+
+def inline(page: str) -> str:
+    """A page in a frame, which keeps its styles and a notebook's apart."""
+    return (
+        '<iframe sandbox="" title="Retinue report" '
+        f'style="width:100%;height:720px;border:0;resize:vertical" srcdoc="{escape(page)}">'
+        "</iframe>"
+    )
+
+
+def _journal_views(run: Run[Any], budget: Allowance, is_free: bool) -> dict[str, Any]:
+    trace = run._trace
+    clock = Clock.of(trace)
+    return {
+        "clock": clock,
+        "tracks": tracks(trace, clock),
+        "spending": charts.spending(trace.charges, clock, run.preview, budget, is_free),
+        "verdicts": trace.verdicts,
+        "routes": listings.routes(trace.messages),
+        "messages": listings.messages(trace.messages),
+        "namespaces": listings.namespaces(trace),
+        "places": listings.places(trace.postings),
+    }
+
+
+def _render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_visible,
+    )
+    style = files(__package__).joinpath("templates/style.css").read_text("utf-8")
+    environment.globals |= {
+        "style": Markup(style),
+        "style_hash": Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
+        "charts": charts,
+        "listings": listings,
+    }
+    environment.filters |= {
+        "usd": format_usd,
+        "number": format_count,
+        "seconds": format_seconds,
+        "clip": listings.clip,
+        "text": listings.as_text,
+        "counted": _counted,
+    }
+    environment.tests["finite"] = math.isfinite
+    return environment
+
+
+def _counted(count: float, noun: str, plural: str = "") -> str:
+    return f"{format_count(count)} {noun if count == 1 else plural or noun + 's'}"
+
+
+def _visible(value: object) -> object:
+    if type(value) is not str:
+        return value
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], value)
