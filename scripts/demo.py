@@ -1,0 +1,141 @@
+"""Previews a licence audit of installed packages, runs it on Ray, and compares the cost.
+
+    make demo [ARGS="PACKAGE..."]
+
+It uses the model in RETINUE_MODEL (served at RETINUE_BASE_URL, if that is set), or else starts a
+small one on this machine.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import PackageNotFoundError
+
+from packaging.requirements import InvalidRequirement
+from rich.console import Console
+from rich.text import Text
+
+from retinue import Model, Price, RetinueError, Run, Runtime, Status
+from retinue.cost.money import format_usd, to_usd
+from retinue.events import Charge, Event
+from retinue.reports.terminal import plain, table
+from scripts.licences import Entry, installed, make_team
+from scripts.services import llama_server
+
+LOCAL = "SmolLM2-360M"
+PRICED_AS = "openai:gpt-5-mini"
+WINDOW = 2048
+PRICE_LABEL = (
+    f"{LOCAL} runs on this machine for free. Dollar figures are what the same tokens would cost "
+    f"on {PRICED_AS}."
+)
+
+console = Console(highlight=False, markup=False)
+
+
+@contextmanager
+def chosen_model() -> Iterator[Model]:
+    if name := os.environ.get("RETINUE_MODEL"):
+        yield Model(name, base_url=os.environ.get("RETINUE_BASE_URL") or None)
+        return
+    rates = Model(PRICED_AS).resolved().tariff.tiers[0]  # in nano-dollars a token
+    console.print(f"Starting {LOCAL}. Set RETINUE_MODEL to use another model.", style="dim")
+    with llama_server(context=WINDOW) as server:
+        yield Model(
+            LOCAL,
+            base_url=server.url,
+            price=Price(input=rates.input / 1000, output=rates.output / 1000),
+            context_window=WINDOW,
+            max_concurrency=2,
+            settings={"temperature": 0},
+        )
+
+
+def watch(events: Iterable[Event | Run[list[Entry]]], expected_calls: float) -> Run[list[Entry]]:
+    """Shows calls and spend as they happen: in place on a terminal, and otherwise line by line."""
+    calls = nanos = 0
+    with console.status("Starting Ray") as status:
+        for event in events:
+            if isinstance(event, Charge):
+                calls, nanos = calls + 1, nanos + event.nanos
+                line = f"{calls} of about {expected_calls:.0f} calls, {format_usd(to_usd(nanos))}"
+                status.update(line)
+                if not console.is_terminal and calls % 10 == 0:
+                    console.print(line)
+    assert isinstance(event, Run)
+    return event
+
+
+def show_audit(entries: list[Entry]) -> None:
+    grid = table("package", "declared licence", "copyright")
+    grid.columns[0].max_width = grid.columns[1].max_width = 18
+    for entry in entries:
+        names = [*map(plain, entry.holders), *(plain(f"* {n}", "yellow") for n in entry.unread)]
+        holders = Text("; ").join(names) or plain("-", "dim")
+        grid.add_row(plain(entry.package), plain(entry.licence), holders)
+    read, unread = (sum(len(getattr(e, part)) for e in entries) for part in ("holders", "unread"))
+    console.print(grid)
+    console.print(
+        f"\n{read} of {read + unread} holders passed the check against their notice. A * marks a "
+        "notice quoted whole instead, and a - a licence file that opens with none.",
+        style="dim",
+    )
+    if flagged := [(entry.package, finding) for entry in entries for finding in entry.findings]:
+        grid = table("package", "worth a look")
+        for cells in flagged:
+            grid.add_row(*map(plain, cells))
+        console.print("", grid)
+
+
+def audit(names: list[str]) -> Run[list[Entry]]:
+    packages = installed(names)
+    notices = {notice: notice for package in packages for notice in package.notices}
+    if not notices:
+        sys.exit("None of these packages has a copyright notice to read.")
+    with chosen_model() as model, Runtime() as runtime:
+        is_local = model.name == LOCAL
+        team = make_team(model, is_small=is_local)
+        options = {"shared": {"packages": packages}, "runtime": runtime}
+
+        console.rule(f"1. Preview: {len(packages)} packages, {len(notices)} copyright notices")
+        preview = team.preview(notices, **options)
+        console.print(preview)
+        if is_local:
+            console.print(PRICE_LABEL, style="bold")
+
+        console.rule("2. Run on Ray")
+        run = watch(team.stream(notices, **options), sum(row.calls for row in preview.roles))
+        if run.status is Status.COMPLETED:
+            show_audit(run.output)
+
+        console.rule("3. Estimate and actual")
+        console.print(run)
+        console.print(
+            f"\nEstimated {format_usd(preview.usd.expected)} ({format_usd(preview.usd.low)} to "
+            f"{format_usd(preview.usd.high)}). Actual {format_usd(run.cost.usd)}.",
+            style="bold",
+        )
+        if is_local:
+            console.print(PRICE_LABEL)
+    return run
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("packages", nargs="*", default=["retinue"], help="with all that they need")
+    try:
+        run = audit(parser.parse_args().packages)
+    except (RetinueError, PackageNotFoundError, InvalidRequirement) as error:
+        sys.exit(str(error))
+    if run.status is not Status.COMPLETED:
+        sys.exit(1)
+    if not any(entry.holders for entry in run.output):
+        sys.exit(f"The model read no notice correctly. See why with: retinue show {run.id}")
+
+
+if __name__ == "__main__":
+    main()
