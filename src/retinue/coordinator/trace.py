@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import math
+import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, TypeVar
 
 from retinue.blackboard.access import READS, natural_order
@@ -28,6 +30,8 @@ from retinue.store.journal import Journal
 from retinue.store.sqlite import MEMORY
 
 T = TypeVar("T")
+
+_CALL = re.compile(r"~.*\.[0-9a-f]{12}-[0-9]+")
 
 
 class Trace:
@@ -84,7 +88,15 @@ class Trace:
         own = [entry for entry in self.entries if entry.namespace in roles]
         last_failure = f":handover{self._state.owner.epoch}"
         wanted = [e for e in own if e.key.startswith("#") or e.key.endswith(last_failure)]
-        wanted.sort(key=lambda entry: natural_order(entry.key[1:]))
+        # The steps of `ctx.run` are named by content, so their order is that of their tasks.
+        called = {e.key[1:]: str(n) for n, e in enumerate(own) if _CALL.fullmatch(e.key)}
+
+        def place(entry: Entry) -> list[Any]:
+            parts = entry.key[1:].split(".")
+            steps = accumulate(parts, "{}.{}".format)
+            return natural_order(".".join(map(called.get, steps, parts)))
+
+        wanted.sort(key=place)
         outputs: dict[str, list[Any]] = {}
         for entry, value in zip(wanted, self.values([each.ref for each in wanted]), strict=True):
             output = self.codec.decode(value, lenient=True)
