@@ -1,0 +1,88 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from retinue.cli.previewing import spread
+
+ITEMS = json.dumps([f"item {n} " + "word " * n for n in range(20)])
+
+
+def test_a_preview_needs_no_key_and_leaves_nothing(cli, provider):
+    done = cli("preview", "team.py:readers", ITEMS, "--model", "reader=openai:gpt-5-mini")
+    assert (done.code, done.err, provider.bill().calls) == (0, "", 0)
+    assert "openai:gpt-5-mini" in done.out
+    assert "20 items" in done.out
+    assert list(Path(os.environ["RETINUE_STORE"]).iterdir()) == []
+
+
+def test_runs_multiply_the_cost(cli):
+    one, many = (cli("preview", "team.py", "hi", "--json", "--runs", n).json for n in ("1", "30"))
+    assert many["usd"]["expected"] == pytest.approx(30 * one["usd"]["expected"], rel=0.001)
+
+
+def test_fail_over_judges_the_expected_cost(cli):
+    expected = cli("preview", "team.py", "hi", "--json").json["usd"]["expected"]
+    assert cli("preview", "team.py", "hi", "--fail-over", str(expected)).code == 0
+    done = cli("preview", "team.py", "hi", "--fail-over", str(expected * 0.99))
+    assert (done.code, "is over" in done.err, "writer" in done.out) == (3, True, True)
+
+
+def test_fail_over_does_not_pass_a_model_with_no_price(cli):
+    done = cli("preview", "team.py", "hi", "--model", "writer=other", "--fail-over", "1")
+    assert (done.code, "no known price" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "budget"),
+    [
+        ([], [1, None, None]),
+        (["--partial"], [1, None, None]),
+        (["--seconds", "9"], [1, None, 9]),
+        (["--seconds", "9", "--model", "writer=unpriced"], [None, None, 9]),
+        (["--tokens", "500"], [None, 500, None]),
+        (["--budget", "7", "--tokens", "500"], [7, 500, None]),
+    ],
+)
+def test_only_a_limit_on_spending_lifts_the_default_cap(cli, options, budget):
+    done = cli("preview", "team.py", "hi", "--json", *options)
+    assert list(done.json["budget"].values()) == budget
+
+
+def test_a_pilot_pays_for_a_few_items_and_previews_the_rest(cli, provider):
+    done = cli("preview", "team.py:readers", ITEMS, "--pilot", "5", "--budget", "0.1", "--json")
+    bill, preview = provider.bill(), done.json
+    (reader,) = preview["roles"]
+    assert (done.code, bill.calls, preview["fan_outs"][0]["items"]) == (0, 5, 15)
+    assert preview["pilot"]["cost"]["input_tokens"] == bill.input_tokens
+    assert f"{bill.tokens:,} tokens" in done.err
+    assert "1 run" in reader["basis"]
+    assert reader["output_tokens"] == pytest.approx(3 * bill.output_tokens, rel=0.1)
+    assert (preview["budget"]["usd"], preview["refusal"]) == (None, None)
+
+
+def test_a_pilot_that_its_budget_cannot_pay_for_gives_no_preview(cli, provider):
+    done = cli("preview", "team.py:readers", ITEMS, "--pilot", "5", "--tokens", "10")
+    assert (done.code, done.out, provider.bill().calls) == (3, "", 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--pilot", "5"], "needs --budget"),
+        (["--pilot", "20", "--budget", "1"], "needs more than 20 items"),
+        (["--pilot", "0", "--budget", "1"], "--pilot"),
+        (["--pilot", "5", "--budget", "1", "--runs", "0"], "--runs"),
+        (["--pilot", "5", "--budget", "1", "--fail-over", "-1"], "--fail-over"),
+    ],
+)
+def test_bad_options_are_refused_before_the_pilot(refused, options, message):
+    assert message in refused("preview", "team.py:readers", ITEMS, *options)
+
+
+def test_a_pilot_spans_the_sizes_and_the_positions():
+    sizes = [9, 1, 8, 2, 7, 3, 6, 4, 5]
+    sample, rest = spread({size: "x" * size for size in sizes}, 3)
+    assert (list(sample), list(rest)) == ([8, 2, 5], [9, 1, 7, 3, 6, 4])
+    assert spread(list("abcdef"), 2) == (["b", "e"], ["a", "c", "d", "f"])
