@@ -17,10 +17,12 @@ from importlib.metadata import PackageNotFoundError
 
 from packaging.requirements import InvalidRequirement
 from rich.console import Console
+from rich.live import Live
 from rich.text import Text
 
-from retinue import Model, Price, RetinueError, Run, Runtime, Status
-from retinue.cost.money import format_usd, to_usd
+from retinue import Model, Preview, Price, RetinueError, Run, Runtime, Status
+from retinue.cli.progress import Progress
+from retinue.cost.money import format_usd
 from retinue.events import Charge, Event
 from retinue.reports.terminal import plain, table
 from scripts.licences import Entry, installed, make_team
@@ -55,18 +57,19 @@ def chosen_model() -> Iterator[Model]:
         )
 
 
-def watch(events: Iterable[Event | Run[list[Entry]]], expected_calls: float) -> Run[list[Entry]]:
-    """Shows calls and spend as they happen: in place on a terminal, and otherwise line by line."""
-    calls = nanos = 0
-    with console.status("Starting Ray") as status:
+def watch(events: Iterable[Event | Run[list[Entry]]], preview: Preview) -> Run[list[Entry]]:
+    """Shows work and spend as they happen: in place on a terminal, and otherwise line by line."""
+    progress = Progress([row.name for row in preview.roles], None, {})
+    calls, expected = 0, sum(row.calls for row in preview.roles)
+    with Live(progress, console=console, transient=True):
         for event in events:
-            if isinstance(event, Charge):
-                calls, nanos = calls + 1, nanos + event.nanos
-                line = f"{calls} of about {expected_calls:.0f} calls, {format_usd(to_usd(nanos))}"
-                status.update(line)
-                if not console.is_terminal and calls % 10 == 0:
-                    console.print(line)
-    assert isinstance(event, Run)
+            if isinstance(event, Run):
+                break
+            progress(event)
+            if isinstance(event, Charge) and not console.is_terminal:
+                calls += 1
+                if calls % 10 == 0:
+                    console.print(f"{calls} of about {expected:.0f} calls made")
     return event
 
 
@@ -108,7 +111,7 @@ def audit(names: list[str]) -> Run[list[Entry]]:
             console.print(PRICE_LABEL, style="bold")
 
         console.rule("2. Run on Ray")
-        run = watch(team.stream(notices, **options), sum(row.calls for row in preview.roles))
+        run = watch(team.stream(notices, **options), preview)
         if run.status is Status.COMPLETED:
             show_audit(run.output)
 
