@@ -21,10 +21,13 @@ from retinue.coordinator.previewing import limits_of
 from retinue.coordinator.records import (
     ENDINGS,
     OWNER_LEASE,
+    OWNERS,
+    POLL,
     Compensation,
     Ending,
     State,
     load_state,
+    release,
 )
 from retinue.coordinator.run import Run, load_run
 from retinue.coordinator.topology import Step
@@ -41,11 +44,18 @@ from retinue.roles.role import Member
 from retinue.roles.task import Ticket
 from retinue.roles.team import Team
 from retinue.roles.work import MESSAGES, handover_packet
-from retinue.store.base import Balance, Store
+from retinue.store.base import Balance, Commit, Store
 from retinue.store.journal import Journal, Superseded, parse, record
 
 TASK_REF = ContextRef(namespace=TASK, key=SEEDED_KEY)
 WATCH_INTERVAL = 0.25
+
+
+class _Forgotten(Stop):
+    """Its ledger has gone too, so going on would spend the budget a second time."""
+
+    def __init__(self) -> None:
+        super().__init__(Cause.STORE, "The store no longer has this run: it was deleted or lost.")
 
 
 class Execution:
@@ -65,8 +75,10 @@ class Execution:
         self.codec = codec
         self.journal = Journal(store, start.id, owner.epoch)
         self.board = Board(self.journal, codec)
+        # A listener that shows only progress should not change how requests are sent.
+        streaming = listener is not None and getattr(listener, "wants_tokens", True)
         self.ticket = Ticket(
-            start.id, owner.epoch, start.nonce, owner.budget, start.caller, keys, bool(listener)
+            start.id, owner.epoch, start.nonce, owner.budget, start.caller, keys, streaming
         )
         self.dispatcher = Dispatcher(self, fleet)
         self.is_partial = bool(owner.budget and owner.budget.partial)
@@ -161,19 +173,28 @@ class Execution:
 
     async def _watch(self) -> None:
         """Notices a cancellation or a takeover from another process, and shows that it is alive."""
-        renewed = time.monotonic()
+        journal, lease, renewed = self.journal, self._state.owner.lease, time.monotonic()
+        owners = [f"{OWNERS}/{journal.epoch}", f"{OWNERS}/{journal.epoch + 1}"]
         while True:
             await asyncio.sleep(WATCH_INTERVAL)
             with suppress(StoreError):  # the work itself reports an outage
-                if await self.journal.superseded():
+                own, successor = await journal.store.get(journal.space, owners)
+                if own is None:
+                    self.interrupt(_Forgotten())
+                elif successor:
                     self.interrupt(Superseded())
-                if time.monotonic() - renewed > OWNER_LEASE / 3:
-                    await self.journal.store.renew([self._state.owner.lease.id], OWNER_LEASE)
+                elif time.monotonic() - renewed > OWNER_LEASE / 3:
+                    # A lease that ran out during a pause or an outage may have been cleared away.
+                    ended = f"{ENDINGS}/{journal.epoch}"
+                    await journal.store.commit(Commit(journal.space, holds=[lease], unless=[ended]))
+                    await journal.store.renew([lease.id], OWNER_LEASE)
                     renewed = time.monotonic()
 
     async def _end(self, outcome: ContextRef | Stop) -> Run[Any]:
         journal, state = self.journal, self._state
         try:
+            if isinstance(outcome, _Forgotten):
+                raise outcome
             ending = await self._ending(outcome)
             charges = await journal.all(Charge, CHARGES)
             ending = replace(ending, cost=Cost.of(charges))
@@ -187,6 +208,7 @@ class Execution:
         except Superseded as superseded:
             stop: Stop = superseded
             with suppress(RetinueError):
+                await release(journal.store, state.owner)
                 if (newer := await self._as_the_new_owner_left_it()) is not None:
                     return newer
         except RetinueError as error:
@@ -245,5 +267,5 @@ class Execution:
             state = await load_state(self.journal.store, self.ticket.run_id)
             if state.ending:
                 return await load_run(self.board, state)
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(POLL)
         return None

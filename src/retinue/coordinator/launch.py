@@ -155,6 +155,12 @@ class Launch:
         while True:
             state = await records.load_state(store, self.run_id)
             require_same(self.run_id, state.start.outline, self.cast.team)
+            if choice and await records.is_at_work(store, state):
+                # Taking over would cut off the calls that it has under way.
+                if self._is_cancelled:
+                    raise asyncio.CancelledError
+                await asyncio.sleep(records.POLL)
+                continue
             decisions = [await _decision(board.journal, choice)] if choice else []
             if state.ending and state.ending.status is Status.COMPLETED:
                 return await load_run(board, state)

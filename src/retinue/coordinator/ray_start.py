@@ -94,8 +94,9 @@ def _connect(address: str) -> None:
 
         # These were read from the environment when Ray was imported, perhaps by someone else.
         ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-        if address == LOCAL:
-            ray_constants.ENABLE_RAY_CLUSTER = False
+        ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(  # type: ignore[no-untyped-call]
+            *_LOOPBACK, sys.platform not in ("darwin", "win32")
+        )
         try:
             ray.init(**options)
         except Exception as error:
@@ -126,7 +127,7 @@ def _private_home() -> str:
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     token = Path(home, ".ray", "auth_token")  # Ray would make one itself, and print that it had
-    token.parent.mkdir()
+    token.parent.mkdir(mode=0o700)
     token.touch(mode=0o600)
     token.write_text(secrets.token_hex(32))
     return home

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from retinue.cost.budget import Budget, Cost
 from retinue.cost.preview import Preview
-from retinue.protocol.errors import ConfigError
+from retinue.protocol.errors import ConfigError, StoreError
 from retinue.protocol.messages import ContextRef
 from retinue.protocol.status import Cause, Status
 from retinue.store.base import Blocked, Commit, Hold, Record, Settlement, Store
@@ -20,6 +20,8 @@ from retinue.store.journal import Journal, parse, record
 RUN, OWNERS, ENDINGS = "run", "owners", "endings"
 INDEX = "runs"
 OWNER_LEASE = 15.0
+POLL = 0.05
+"""How often one process looks whether another has let go of a run."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Ending:
     epoch: int
     at: float
     seconds: float
-    """Time spent running under every owner so far."""
+    """Time spent running under every owner so far, but for those that died."""
     status: Status
     cause: Cause | None = None
     reason: str | None = None
@@ -105,15 +107,25 @@ class State:
         return ending if ending and ending.epoch == self.owner.epoch else None
 
 
+class Damaged(StoreError):
+    """The store works, but one run's own records cannot be read."""
+
+
 async def find_state(store: Store, run_id: str) -> State | None:
-    journal = Journal(store, run_id)
-    if (start := await journal.get(Start, RUN, "start")) is None:
+    space = Journal(store, run_id).space
+    (start,) = await store.get(space, [f"{RUN}/start"])
+    if start is None:
         return None
     owners, endings = await asyncio.gather(
-        *(store.scan(journal.space, topic, last=1) for topic in (OWNERS, ENDINGS))
+        *(store.scan(space, topic, last=1) for topic in (OWNERS, ENDINGS))
     )
-    ending = parse(Ending, endings.bodies[0]) if endings.bodies else None
-    return State(start, parse(Owner, owners.bodies[0]), ending)
+    if not owners.bodies:
+        raise Damaged(f"Run {run_id} is damaged: it has no owner.")
+    try:
+        ending = parse(Ending, endings.bodies[0]) if endings.bodies else None
+        return State(parse(Start, start), parse(Owner, owners.bodies[0]), ending)
+    except StoreError as error:
+        raise Damaged(f"Run {run_id} cannot be read. {error}") from None
 
 
 async def load_state(store: Store, run_id: str) -> State:
@@ -140,10 +152,19 @@ async def claim(
     return not isinstance(outcome, Blocked) or outcome.body == own.body
 
 
+async def release(store: Store, owner: Owner) -> None:
+    """Shows that an owner has stopped. Unlike its other writes, it works after a takeover."""
+    await store.commit(Commit(OWNERS, settlements=[owner.release]))
+
+
 async def list_run(store: Store, start: Start) -> None:
     await store.commit(
         Commit(INDEX, [record(INDEX, start.id, Listed(start.id, start.team, start.at))])
     )
+
+
+async def is_at_work(store: Store, state: State) -> bool:
+    return state.ending is None and state.owner.lease.id in await live_owners(store)
 
 
 async def live_owners(store: Store) -> set[str]:

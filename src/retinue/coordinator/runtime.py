@@ -203,9 +203,8 @@ class Runtime:
     def _with_store(self, act: Callable[[Store, Any], Awaitable[T]], argument: Any) -> T:
         async def with_store() -> T:
             if self._store is None and not stores.exists(self._location):
-                return await act(
-                    await stores.open_store(MEMORY), argument
-                )  # looking creates nothing
+                empty = await stores.open_store(MEMORY)  # looking creates nothing
+                return await act(empty, argument)
             return await act(await self._open_store(), argument)
 
         return self._submit(with_store).result()

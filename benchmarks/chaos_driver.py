@@ -1,0 +1,87 @@
+"""The driver that `benchmarks.chaos` kills: one order on each line in, one report on each out.
+
+python -m benchmarks.chaos_driver RAY STORE PROVIDER_URL
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+from retinue import (
+    Account,
+    Budget,
+    Context,
+    Effect,
+    FanOut,
+    Limits,
+    Model,
+    Peers,
+    Pipeline,
+    Placement,
+    Price,
+    Role,
+    Runtime,
+    Supervisor,
+    role,
+    tool,
+)
+
+PRICE = Price(input=1, output=2)
+
+
+@tool(effect=Effect(repeatable=True))
+def book(item: str, ctx: Context) -> str:
+    """Books an item."""
+    # One file is one side effect, so a key that changed in a crash leaves a file too many.
+    with Path(ctx.caller, ctx.idempotency_key).open("a") as attempts:
+        attempts.write(".")
+    time.sleep(0.03)  # time to die between the effect and its record
+    return f"Booked {item}."
+
+
+@role(placement=Placement(resources={"head": 0.01}))
+async def chair(task: str, ctx: Context) -> object:
+    if len(ctx.attached) < 8:
+        return {"messages": [{"to": "desk", "content": task}]}
+    return task
+
+
+def make_teams(url):
+    """The stand-in answers with a digest of its prompt, so each output depends on every call."""
+    model, limits = Model("stand-in", base_url=url, price=PRICE), Limits(output_tokens=64)
+    on_the_worker = Placement(resources={"worker": 0.01})
+    clerk = Role("clerk", model=model, tools=[book], limits=limits, placement=on_the_worker)
+    lead = Role("lead", model=model, limits=limits)
+    desk = Pipeline(clerk, clerk, name="desk")
+    return {
+        "pipeline": Pipeline(desk, lead, desk, lead, desk),
+        "fan-out": Pipeline(FanOut(Pipeline(desk, clerk, name="both"), width="full"), lead),
+        "supervisor": Supervisor(lead, [Pipeline(desk, desk, name="both")], max_rounds=1),
+        "peers": Peers(chair, desk),
+        "account": FanOut(lead, width="full"),
+    }
+
+
+def main(ray, store, url):
+    teams = make_teams(url)
+    reports, sys.stdout = sys.stdout, sys.stderr  # Ray prints its warnings
+    with Runtime(ray=None if ray == "none" else ray, store=store) as runtime:
+        print("{}", file=reports, flush=True)
+        for line in sys.stdin:
+            order = json.loads(line)
+            account = Account("shared", order["account"]) if "account" in order else None
+            run = teams[order["team"]].run(
+                order["task"],
+                run_id=order["id"],
+                caller=order.get("effects"),
+                budget=Budget(usd=order["usd"], partial=True, account=account),
+                runtime=runtime,
+            )
+            nodes = sorted({posting.node for posting in run._trace.postings})
+            report = json.loads(run.to_json()) | {"nodes": nodes}
+            print(json.dumps(report), file=reports, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,110 @@
+"""Starting Ray stays on this machine, and failing to join a cluster is explained."""
+
+import ipaddress
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from retinue import ConfigError, Runtime, role
+from scripts.services import HOST, free_port
+from tests.cluster.support import SOURCE
+from tests.durability.support import ROOT, python
+from tests.support.cluster import in_own_network
+
+SCRIPT = f"""{SOURCE}
+import sys
+import ray  # before Retinue has had a say in its settings
+from retinue import Runtime
+from tests.support import provider
+
+with provider.start() as stand_in, Runtime(store="store") as runtime:
+    stand_in.reset(tool_rounds=1)
+    check(stand_in.url, runtime)
+    print("ready", flush=True)
+    input()
+"""
+
+
+def is_loopback(address):
+    ip = ipaddress.ip_address(address.ip)
+    return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
+
+
+def packets_with_no_route(pid):
+    names, values = Path(f"/proc/{pid}/net/snmp").read_text().splitlines()[:2]
+    return int(dict(zip(names.split(), values.split(), strict=True))["OutNoRoutes"])
+
+
+@pytest.mark.slow
+def test_a_script_starts_a_ray_that_stays_on_loopback(tmp_path):
+    """With only loopback, the kernel counts every try at another address, a probe included."""
+    (tmp_path / "script.py").write_text(SCRIPT)
+    (home := tmp_path / "home").mkdir()
+    with subprocess.Popen(
+        in_own_network(sys.executable, "script.py"),
+        cwd=tmp_path,
+        env=os.environ | {"HOME": str(home), "PYTHONPATH": str(ROOT)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as script:
+        assert script.stdout.readline() == "ready\n", script.stderr.read()
+        family = psutil.Process(script.pid).children(recursive=True)
+        sockets = psutil.Process(script.pid).net_connections()
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                sockets += process.net_connections()
+        server = next(process for process in family if process.name() == "gcs_server")
+        private = Path(server.environ()["HOME"])
+        bootstrap = (private / "ray_bootstrap_config.yaml").read_text()
+        strays = packets_with_no_route(script.pid)
+        output, errors = script.communicate("\n")
+
+    assert sum(each.status == "LISTEN" for each in sockets) >= 4
+    assert [s for s in sockets if not all(is_loopback(a) for a in (s.laddr, s.raddr) if a)] == []
+    assert (strays, bootstrap) == (0, "provider: {type: local}\n")
+    assert (script.returncode, output, errors) == (0, "", "")
+    assert list(home.iterdir()) == []
+    assert not private.exists()
+
+
+JOIN = """
+import sys
+from retinue import ConfigError, Runtime, role
+
+for address in sys.argv[1:]:
+    try:
+        role(lambda task: task, name="echo").run("go", runtime=Runtime(ray=address))
+    except ConfigError as error:
+        print(error)
+"""
+
+
+@pytest.mark.slow
+def test_a_cluster_that_cannot_be_reached():
+    closed = f"{HOST}:{free_port()}"
+    with python(JOIN, closed, "no-port") as process:
+        assert process.communicate()[0].splitlines() == [
+            f"Cannot reach Ray at {closed}: Connection refused.",
+            "ray= is 'local', 'auto', None or a cluster's HOST:PORT, not 'no-port'.",
+        ]
+
+
+@pytest.mark.slow
+def test_one_process_uses_one_ray(local_ray):
+    with (
+        Runtime(ray=f"{HOST}:{free_port()}") as other,
+        pytest.raises(ConfigError, match="is using"),
+    ):
+        role(lambda task: task, name="echo").run("go", runtime=other)
+
+
+def test_actors_cannot_share_a_memory_store():
+    with pytest.raises(ConfigError, match="cannot share"):
+        Runtime(store=":memory:")

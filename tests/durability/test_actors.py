@@ -1,0 +1,110 @@
+"""Actors that die or hang are replaced while the run goes on."""
+
+import os
+import signal
+import time
+
+import psutil
+import pytest
+
+from retinue import Cause, Context, Effect, Failed, FanOut, Limits, Role, role, tool
+from retinue.coordinator import dispatcher
+from tests.durability.support import ECHO, look_up, open_holds, python, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+def test_an_actor_that_dies_between_reserve_and_settle(model, provider, ray_runtime):
+    team = Role("clerk", model=model, tools=[look_up])
+    provider.reset(**ECHO)
+    calm = team.run("go", runtime=ray_runtime)
+    provider.reset(**ECHO, faults=["ok", "hang"])
+    handle = ray_runtime._start(team, "go")
+    wait_until(lambda: provider.bill().calls == 2)
+    os.kill(calm._trace.postings[0].pid, signal.SIGKILL)
+    run = handle.wait()
+    assert (run.output, run.cost.calls, run.cost.unconfirmed) == (calm.output, 3, 1)
+    assert sorted(provider.bill().answered.values()) == [1, 2]
+    assert len({posting.pid for posting in run._trace.postings}) == 2
+    assert open_holds(ray_runtime) == []
+
+
+def test_a_task_that_kills_its_actor_fails_alone(ray_runtime, monkeypatch):
+    monkeypatch.setattr(dispatcher, "MAX_DELIVERIES", 3)  # each death costs a new process
+
+    @role
+    def fragile(item: str):
+        if item == "poison":
+            os._exit(1)
+        time.sleep(0.1)
+        return item
+
+    run = FanOut(fragile, on_error="keep").run(["a", "poison", "b"], runtime=ray_runtime)
+    assert run.output == ["a", Failed("The actor of fragile died 3 times on this task."), "b"]
+
+
+def test_an_actor_that_dies_in_a_side_effect_asks_a_person(ray_runtime, tmp_path):
+    @tool(effect=Effect())
+    def send() -> None:
+        """Sends a letter."""
+        with (tmp_path / "sent").open("a") as sent:
+            sent.write("letter")
+        os._exit(1)
+
+    @role(uses=[send])
+    async def clerk(task: str, ctx: Context):
+        await ctx.call(send)
+
+    run = clerk.run("go", runtime=ray_runtime)
+    assert [each.kind for each in run.pending] == ["unknown_outcome"]
+    assert (tmp_path / "sent").read_text() == "letter"
+
+
+def test_a_stuck_actor_is_killed_and_replaced(ray_runtime, monkeypatch):
+    monkeypatch.setattr("retinue.coordinator.ray_link.SILENCE", 1.5)
+
+    @role(limits=Limits(seconds=1))
+    async def blocker(seconds: int):
+        time.sleep(seconds)  # on the event loop, where no timeout can reach it
+        return os.getpid()
+
+    run = blocker.run(600, runtime=ray_runtime)
+    assert (run.cause, run.reason) == (Cause.TIME, "blocker blocked its actor for over 1 s.")
+    stuck = run._trace.postings[0].pid
+    assert blocker.run(0, runtime=ray_runtime).output != stuck
+    wait_until(lambda: not psutil.pid_exists(stuck))
+
+
+DRIVER = """
+import sys
+from retinue import Model, Price, Role, Runtime
+
+model = Model("stand-in", base_url=sys.argv[1], price=Price(input=1, output=2))
+Role("writer", model=model).run("go", run_id="job", runtime=Runtime(store=sys.argv[2]))
+"""
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+def test_no_process_outlives_the_driver(how, model, provider, open_runtime, tmp_path):
+    provider.reset(faults=["hang"])
+    with python(DRIVER, provider.url, tmp_path / "store") as driver:
+        wait_until(lambda: provider.bill().calls, patience=120)
+        family = psutil.Process(driver.pid).children(recursive=True)
+        (os.killpg if how == signal.SIGINT else os.kill)(driver.pid, how)
+        driver.wait()
+        try:
+            wait_until(lambda: not any(map(is_alive, family)))
+        finally:
+            for process in filter(is_alive, family):
+                process.kill()
+    runtime = open_runtime()
+    assert runtime.load("job").status == ("cancelled" if how == signal.SIGINT else "running")
+    run = Role("writer", model=model).resume("job", runtime=runtime)
+    assert (run.status, run.cost.calls, run.cost.unconfirmed) == ("completed", 2, 1)
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,169 @@
+"""Approvals and questions: the run waits with no process, and goes on from the decision."""
+
+import threading
+
+import pytest
+
+from retinue import (
+    Cause,
+    ConfigError,
+    Context,
+    Effect,
+    FanOut,
+    Pipeline,
+    Role,
+    ask_user,
+    role,
+    tool,
+)
+from retinue.testing import Answer, call_tool
+from tests.durability.support import ECHO, open_holds, team_and_task
+
+
+@pytest.fixture
+def paid():
+    return []
+
+
+@pytest.fixture
+def pay(paid):
+    @tool(approval=True, effect=Effect())
+    def pay(to: str) -> str:
+        """Pays someone."""
+        paid.append(to)
+        return f"paid {to}"
+
+    return pay
+
+
+def all_at_once(*names):
+    return Answer(tool_calls=tuple(call_tool("pay", to=name).tool_calls[0] for name in names))
+
+
+def request_for(run, name):
+    return next(each.id for each in run.pending if each.arguments == {"to": name})
+
+
+def test_a_tool_waits_for_approval(store_location, pay, paid, script, open_runtime):
+    team = Role("clerk", model=script(call_tool("pay", to="ann"), "done"), tools=[pay])
+    with open_runtime(store_location) as first:
+        run = team.run("go", runtime=first)
+    runtime = open_runtime(store_location)
+    assert (run.status, paid, open_holds(runtime)) == ("waiting", [], [])
+    assert [(each.kind, each.arguments) for each in run.pending] == [("tool", {"to": "ann"})]
+    assert team.resume(run.id, runtime=runtime).pending == runtime.load(run.id).pending
+    assert (team.approve(run.id, runtime=runtime).output, paid) == ("done", ["ann"])
+    with pytest.raises(ConfigError, match="not waiting"):
+        team.approve(run.id, runtime=runtime)
+
+
+def test_the_model_hears_why_a_call_was_rejected(pay, paid, script, runtime):
+    model = script(call_tool("pay", to="ann"), "not paid")
+    team = Role("clerk", model=model, tools=[pay])
+    run = team.reject(team.run("go", runtime=runtime).id, reason="Too much.", runtime=runtime)
+    assert (run.output, paid) == ("not paid", [])
+    assert "Too much." in repr(model.prompts[1].turns[-1])
+
+
+@pytest.mark.parametrize("how", ["model", "fan-out"])
+def test_of_three_parallel_calls_only_the_approved_one_runs(how, pay, paid, script, open_runtime):
+    @role(uses=[pay])
+    async def payer(name: str, ctx: Context):
+        return await ctx.call(pay, name)
+
+    names = ["ann", "bob", "cy"]
+    team = FanOut(payer)
+    if how == "model":
+        team = Role("clerk", model=script(all_at_once(*names), "done"), tools=[pay])
+    run = team.run(names, runtime=open_runtime())
+    assert len(run.pending) == 3
+    with pytest.raises(ConfigError, match="several open requests"):
+        team.approve(run.id, runtime=open_runtime())
+    with pytest.raises(ConfigError, match="no open request 'nope'"):
+        team.approve(run.id, "nope", runtime=open_runtime())
+
+    run = team.approve(run.id, request_for(run, "bob"), runtime=open_runtime())
+    assert (run.status, len(run.pending), paid) == ("waiting", 2, ["bob"])
+    run = team.reject(run.id, request_for(run, "ann"), runtime=open_runtime())
+    assert (run.status, paid) == ("waiting", ["bob"])
+    run = team.approve(run.id, runtime=open_runtime())
+    assert paid == ["bob", "cy"]
+    assert run.status == ("completed" if how == "model" else "failed")
+
+
+def test_a_second_approval_does_not_cut_off_the_first(script, open_runtime):
+    started, go_on, paid = threading.Event(), threading.Event(), []
+
+    @tool(approval=True, effect=Effect())
+    def pay(to: str) -> None:
+        """Pays someone."""
+        started.set()
+        go_on.wait(20)
+        paid.append(to)
+
+    team = Role("clerk", model=script(all_at_once("ann", "bob"), "done"), tools=[pay])
+    run = team.run("go", runtime=open_runtime())
+    first = open_runtime()._resume(team, run.id, (request_for(run, "ann"), True, ""))
+    assert started.wait(60)
+    second = open_runtime()._resume(team, run.id, (request_for(run, "bob"), True, ""))
+    threading.Timer(0.2, go_on.set).start()
+    first.wait()
+    assert (second.wait().output, paid) == ("done", ["ann", "bob"])
+
+
+@pytest.mark.parametrize("kind", ["pipeline", "fan-out", "supervisor", "peers", "function"])
+def test_every_topology_waits_and_goes_on(kind, model, provider, open_runtime, monkeypatch):
+    monkeypatch.setattr("tests.durability.support.look_up.approval", True)
+    provider.reset(**ECHO)
+    team, task = team_and_task(kind, model)
+    run, approvals = team.run(task, runtime=open_runtime()), 0
+    while run.status == "waiting":
+        run = team.approve(run.id, run.pending[0].id, runtime=open_runtime())
+        approvals += 1
+    assert run.status == "completed"
+    assert approvals == len(run._trace.tools) >= 2
+    assert run.cost.calls == provider.bill().calls == len({c.id for c in run._trace.charges})
+    monkeypatch.undo()
+    assert team.run(task, runtime=open_runtime()).cost.calls == run.cost.calls
+
+
+def test_a_dear_fan_out_waits_before_it_spends(model, provider, runtime):
+    reader = Role("reader", model=model)
+    team = FanOut(reader, width="full", approve_over=0)
+    first, second = (team.run(["a", "b"], runtime=runtime) for _ in range(2))
+    assert ([each.kind for each in first.pending], provider.bill().calls) == (["fan_out"], 0)
+    rejected = team.reject(first.id, reason="Not today.", runtime=runtime)
+    assert (rejected.cause, provider.bill().calls) == (Cause.REJECTED, 0)
+    assert team.resume(first.id, runtime=runtime).cause is Cause.REJECTED
+    assert len(team.approve(second.id, runtime=runtime).output) == 2
+    assert FanOut(reader, approve_over=1).run(["a"], runtime=runtime).status == "completed"
+
+
+def test_a_function_asks_two_questions(script, open_runtime):
+    writer = Role("writer", model=script("draft"))
+
+    @role(uses=[writer])
+    async def editor(task: str, ctx: Context):
+        draft = await ctx.run(writer, task)
+        try:
+            return [draft, await ctx.ask("Which title?"), await ctx.ask("Which title?")]
+        except Exception:
+            return "the wait was swallowed"
+
+    team = Pipeline(editor)
+    run = team.run("go", runtime=open_runtime())
+    assert [(each.kind, each.text) for each in run.pending] == [("question", "Which title?")]
+    with pytest.raises(ConfigError, match="needs an answer"):
+        team.approve(run.id, runtime=open_runtime())
+    assert team.approve(run.id, answer="One", runtime=open_runtime()).status == "waiting"
+    run = team.approve(run.id, answer="Two", runtime=open_runtime())
+    assert run.output == ["draft", "One", "Two"]
+
+
+def test_a_model_asks_the_user(script, any_runtime):
+    model = script(call_tool("ask_user", question="Which city?"), "Booked.")
+    team = Role("agent", model=model, tools=[ask_user])
+    run = team.run("go", runtime=any_runtime)
+    assert [each.text for each in run.pending] == ["Which city?"]
+    assert team.approve(run.id, answer="Lima", runtime=any_runtime).output == "Booked."
+    assert "Lima" in repr(model.prompts[1].turns[-1])
