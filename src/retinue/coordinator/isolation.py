@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import pickle
-from collections import defaultdict
 from typing import TYPE_CHECKING, Any, NoReturn
+from weakref import WeakKeyDictionary
 
 from retinue.coordinator.shipping import Pickled, Unshippable, ship
 from retinue.protocol.errors import ToolError
 from retinue.roles.task import Task
+from retinue.roles.work import inside_a_role
 from retinue.tools.failures import as_failure
 from retinue.tools.tool import Tool
 
@@ -24,18 +25,18 @@ class IsolatedTools:
 
     def __init__(self) -> None:
         self.surroundings: Surroundings | None = None
-        self._idle: defaultdict[Tool, list[Any]] = defaultdict(list)
-        self._places: defaultdict[Tool, asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(ACTORS_PER_TOOL)
-        )
+        # Weak, so that a tool's actors end when its role leaves the host.
+        self._pools: WeakKeyDictionary[Tool, tuple[asyncio.Semaphore, list[Any]]]
+        self._pools = WeakKeyDictionary()
 
     async def run(self, task: Task, tool: Tool, arguments: dict[str, Any], key: str) -> Any:
         import ray
 
         ticket = task.visit.ticket
         context = _IsolatedContext(ticket.run_id, ticket.caller, key)
-        async with self._places[tool]:
-            actor = self._idle[tool].pop() if self._idle[tool] else await self._start(tool)
+        places, idle = self._pools.setdefault(tool, (asyncio.Semaphore(ACTORS_PER_TOOL), []))
+        async with places:
+            actor = idle.pop() if idle else await self._start(tool)
             try:
                 async with asyncio.timeout(tool.timeout):
                     result, error = await actor.call.remote(arguments, context)
@@ -47,7 +48,7 @@ class IsolatedTools:
                 if isinstance(lost, ray.exceptions.RayError):
                     raise ToolError("its process crashed", code="crash") from None
                 raise
-            self._idle[tool].append(actor)
+            idle.append(actor)
         if error:
             raise error
         return pickle.loads(result.data)
@@ -76,9 +77,10 @@ class _ToolActor:
         self, arguments: dict[str, Any], context: object
     ) -> tuple[Pickled | None, ToolError | None]:
         tool = self._tool
+        inside_a_role.set(True)
         try:
             result = ship(await tool.invoke(tool.validate(arguments), context), same_machine=True)
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
             return None, as_failure(error, repeatable=tool.repeatable)
         if isinstance(result, Unshippable):
             return None, ToolError(f"its result cannot leave its process: {result.reason}")

@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TYPE_CHECKING, Generic
 
 from retinue.protocol.events import Event
@@ -34,19 +35,29 @@ class Handle(Generic[OutputT]):
             raise
 
     async def finish(self) -> Run[OutputT]:
-        done = asyncio.wrap_future(self.future)
         try:
-            return await asyncio.shield(done)
+            await self._ended()
         except asyncio.CancelledError:
-            self.cancel()
-            await asyncio.wait([done])
+            await self.astop()
             raise
+        return self.future.result()
 
     def stop(self) -> None:
         """Cancels the run, and waits until it has settled its ledger."""
         if not self.future.done():
             self.cancel()
             concurrent.futures.wait([self.future])
+
+    async def astop(self) -> None:
+        if not self.future.done():
+            self.cancel()
+            await self._ended()
+
+    async def _ended(self) -> None:
+        ended = asyncio.Event()
+        wake = _setter(ended)
+        self.future.add_done_callback(lambda _: wake())
+        await ended.wait()
 
 
 class Stream(Generic[OutputT]):
@@ -71,13 +82,8 @@ class Stream(Generic[OutputT]):
             handle.stop()
 
     async def __aiter__(self) -> AsyncIterator[Event | Run[OutputT]]:
-        loop, news = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            if not loop.is_closed():
-                loop.call_soon_threadsafe(news.set)
-
-        handle = self._begin(wake)
+        news = asyncio.Event()
+        handle = self._begin(_setter(news))
         try:
             while not handle.future.done() or self._events:
                 await news.wait()
@@ -86,9 +92,7 @@ class Stream(Generic[OutputT]):
                     yield self._events.popleft()
             yield handle.future.result()
         finally:
-            if not handle.future.done():
-                handle.cancel()
-                await asyncio.wait([asyncio.wrap_future(handle.future)])
+            await handle.astop()
 
     def _begin(self, wake: Callable[[], None]) -> Handle[OutputT]:
         if self._is_started:
@@ -104,3 +108,14 @@ class Stream(Generic[OutputT]):
         handle = self._start(listener)
         handle.future.add_done_callback(lambda _: wake())
         return handle
+
+
+def _setter(event: asyncio.Event) -> Callable[[], None]:
+    """Sets an event of the running loop from any thread."""
+    loop = asyncio.get_running_loop()
+
+    def set_event() -> None:
+        with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+            loop.call_soon_threadsafe(event.set)
+
+    return set_event

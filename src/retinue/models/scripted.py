@@ -72,17 +72,15 @@ class ScriptedModel(Model):
         except Exception as error:
             self._problems.append(f"The script failed at call {number}: {describe(error)}")
             raise ModelError(self._problems[-1], kind="rejected", maybe_billed=False) from None
-        if not isinstance(reply, Answer):
-            reply = Answer(reply if isinstance(reply, str) else to_json(reply).decode())
         calls = tuple(
             replace(call, id=call.id or f"call_{number}_{position}")
             for position, call in enumerate(reply.tool_calls)
         )
         return self._metered(replace(reply, tool_calls=calls), prompt)
 
-    async def _next(self, prompt: Prompt) -> Any:
+    async def _next(self, prompt: Prompt) -> Answer:
         if callable(self._script):
-            reply = self._script
+            reply: Any = self._script
         elif self._script:
             reply = self._script.popleft()
         else:
@@ -92,9 +90,11 @@ class ScriptedModel(Model):
             reply = reply(prompt)
         if inspect.isawaitable(reply):
             reply = await reply
-        if isinstance(reply, ModelError):
+        if isinstance(reply, Exception):
             raise reply
-        return reply
+        if isinstance(reply, Answer):
+            return reply
+        return Answer(reply if isinstance(reply, str) else to_json(reply).decode())
 
     def _metered(self, answer: Answer, prompt: Prompt) -> Answer:
         """Counts tokens and honours the output cap, as a provider would."""

@@ -6,9 +6,10 @@ import asyncio
 import hashlib
 import inspect
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from itertools import chain
 from typing import Any, TypeVar, overload
 
 from pydantic_core import to_json, to_jsonable_python
@@ -68,7 +69,7 @@ class Context(Injected):
     async def run(self, team: Team[T], task: Any) -> T:
         """Runs a team in `uses`, and raises `RunIncomplete` if it gives no output."""
         own = self._task
-        index = next((n for n, used in enumerate(own.role._members) if used is team), None)
+        index = _position(team, own.role._members)
         if index is None:
             raise ConfigError(f"{own.name} can run only teams in its `uses`, and not {team!r}.")
         value = own.board.codec.encode(task)
@@ -140,13 +141,13 @@ class Context(Injected):
         if self._step != own.step:
             raise ConfigError("A tool cannot run teams or call tools. A function role can.")
         if not self._is_open:
-            raise Stop(Cause.CANCELLED, f"The task of {own.name} has already ended.")
-        if self._calls >= own.role.limits.steps:
-            raise Stop(
-                Cause.STEPS,
-                f"{own.name} reached its limit of {self._calls} calls. Raise Limits(steps=).",
-            )
+            raise asyncio.CancelledError(f"The task of {own.name} has already ended.")
         self._calls += 1
+        if self._calls > (limit := own.role.limits.steps):
+            reason = f"{own.name} reached its limit of {limit} calls. Raise Limits(steps=)."
+            stop = Stop(Cause.STEPS, reason)
+            # It can be caught once, to return what there is. A loop that retries would never end.
+            raise stop if self._calls == limit + 1 else Suspended(stop)
         if failure := self._failures.pop(running, None):
             own.journal.note(failure)
         self._busy.add(running)
@@ -172,10 +173,9 @@ class Context(Injected):
         else:
             function = wanted.function if isinstance(wanted, Tool) else wanted
             tools = [each for each in own.role.tools if isinstance(each, Tool)]
-            matches = [t for t in tools if t is wanted] or [
-                t for t in tools if t.function == function
-            ]
-            found = matches[0] if matches else None
+            # In an actor, `uses` holds copies of what the function's own module names.
+            copies = (t for t in tools if isinstance(wanted, Tool) and t.name == wanted.name)
+            found = next(chain(copies, (t for t in tools if t.function == function)), None)
         if found is None:
             raise ConfigError(f"{own.name} can call only tools in its `uses`, and not {wanted!r}.")
         return found
@@ -189,6 +189,25 @@ def context_maker(task: Task) -> Callable[[str, str], Context]:
 async def ask_user(question: str, ctx: Context) -> str:
     """Asks the user a question, and gives their answer. Use it only when you cannot go on."""
     return await ctx.ask(question)
+
+
+def _position(team: object, used: Sequence[Team]) -> int | None:
+    """In an actor, `uses` holds copies of the teams that the function's own module names."""
+    same = (n for n, each in enumerate(used) if each is team)
+    copies = (n for n, each in enumerate(used) if _is_copy(team, each))
+    return next(chain(same, copies), None)
+
+
+def _is_copy(one: object, other: Team) -> bool:
+    def settings(team: Team) -> dict[str, object]:
+        return {name: v for name, v in vars(team).items() if isinstance(v, str | int | float)}
+
+    return (
+        isinstance(one, type(other))
+        and settings(one) == settings(other)
+        and len(one._members) == len(other._members)
+        and all(map(_is_copy, one._members, other._members))
+    )
 
 
 def _by_name(tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -94,6 +94,10 @@ class Conversation:
     def awaits_answer_to_tools(self) -> bool:
         return bool(self._turns) and isinstance(self._turns[-1], _Result)
 
+    @property
+    def has_results(self) -> bool:
+        return any(isinstance(turn, _Result) for turn in self._turns)
+
     def add(self, *turns: Answer | UserTurn) -> None:
         self._turns += turns
 
@@ -118,7 +122,9 @@ class Conversation:
         """Replaces each argument that is a reference with the value that it stands for."""
         expanded = dict(arguments)
         for name, given in arguments.items():
-            if isinstance(given, str) and (piece := self._pieces.get(given)) and piece.limit:
+            piece = self._pieces.get(given) if isinstance(given, str) else None
+            # Not only those that are cut now: a replay does not repeat the overflow that cut one.
+            if piece and (piece.limit or piece.size > MIN_EXCERPT_BYTES + EXCERPT_NOTE_BYTES):
                 wants_text = schema.get("properties", {}).get(name, {}).get("type") == "string"
                 expanded[name] = piece.text if wants_text else piece.value.data
         return expanded
@@ -131,10 +137,10 @@ class Conversation:
         size = self._model.prompt_bytes(prompt)
         while size > self._room:
             self._cut(size - int(self._room * FILL_AFTER_CUT))
-            prompt, before = self._render(request), size
-            size = self._model.prompt_bytes(prompt)
-            if size == before:
+            prompt, before = self._render(request), prompt
+            if prompt == before:
                 raise NoRoom
+            size = self._model.prompt_bytes(prompt)
         cap = min(self._cap, self._prompter.cap_after(size))
         return prompt if cap == prompt.output_cap else replace(prompt, output_cap=cap)
 
@@ -142,7 +148,9 @@ class Conversation:
         """Aims lower from now on, after a prompt that turned out too large."""
         size = self._model.prompt_bytes(refused)
         cuttable = sum(max(p.size - 2 * MIN_EXCERPT_BYTES, 0) for p in self._all_pieces())
-        can_lower_cap = not self._prompter.window and self._cap > 256
+        if window := self._prompter.window:  # or the cap would grow into the room that is made
+            self._cap = min(self._cap, window // 2)
+        can_lower_cap = not window and self._cap > 256
         if can_lower_cap and self._cap * 4 > cuttable:  # the cap counts against a window too
             self._cap //= 2
             self._room = self._room or size

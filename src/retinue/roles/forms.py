@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import from_json, to_json
+from pydantic_core import SchemaError, from_json, to_json
 
 from retinue.protocol.chat import JsonSchema
 from retinue.protocol.errors import ConfigError, clip
 
 MAX_ERROR_BYTES = 600
 _SHOW = "Answer with JSON that fits this schema:\n{schema}"
+_OPENING = re.compile(r"\A\s*+(?:```\w*+\s*+)?\[|\{")
+_TOKEN = re.compile(r""""(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|["'{}\[\]]""", re.DOTALL)
+_MORE = re.compile(r"[{}]|\A\s*[,\]]")
 
 
 class InvalidAnswer(Exception):
@@ -40,10 +45,12 @@ class Output:
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
             self.schema = self._adapter.json_schema(schema_generator=_WithoutFieldTitles)
-        except (PydanticUserError, TypeError) as error:
+        except (PydanticUserError, SchemaError, TypeError, NameError, SyntaxError) as error:
             cause = str(error).partition("\n")[0].partition(". ")[0]
             raise ConfigError(f"{annotation!r} cannot be a role's output: {cause}.") from None
         self.definitions: JsonSchema = self.schema.pop("$defs", {})
+        for schema in (self.schema, *self.definitions.values()):
+            schema.pop("title", None)  # a small model copies the class's name into its answer
         self.is_text = annotation is str
         self.is_record = "properties" in self.schema
 
@@ -135,15 +142,29 @@ def parse_json(text: str) -> Any:
         return from_json(text, allow_inf_nan=False)
     except ValueError as error:
         problem = f"it is not valid JSON ({error})"
-    closed = text.count("{") <= text.count("}") and text.count("[") <= text.count("]")
-    if closed and "{" in text and "EOF" not in problem:
+    if closed := _closed_value(text):
         import json_repair
 
-        try:
-            return from_json(json_repair.repair_json(text), allow_inf_nan=False)
-        except (ValueError, RecursionError):
-            pass
+        with suppress(ValueError, RecursionError):
+            mended = from_json(json_repair.repair_json(closed), allow_inf_nan=False)
+            if isinstance(mended, dict if closed[0] == "{" else list):
+                return mended
     raise InvalidAnswer(problem)
+
+
+def _closed_value(text: str) -> str | None:
+    """The one object in `text`, or the list that it opens with, if the model got to its end."""
+    if not (start := _OPENING.search(text)):
+        return None
+    depth = 0
+    for token in _TOKEN.finditer(text, start.end() - 1):
+        if token[0] in ('"', "'"):  # a string that never ends
+            return None
+        depth += (token[0] in "{[") - (token[0] in "}]")
+        if depth == 0:
+            has_more = _MORE.search(text[token.end() :])
+            return None if has_more else text[start.end() - 1 : token.end()]
+    return None
 
 
 def field(data: Any, name: str, kind: type | tuple[type, ...], default: Any = ...) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -27,7 +28,8 @@ from retinue.store.base import Record
 from retinue.store.journal import STEPS, record
 from retinue.tools.observation import Observation
 
-MAX_OVERFLOWS = 12
+MAX_OVERFLOWS = 24
+"""Each about halves the prompt or the cap, so this takes the largest value to any window."""
 LAST_WORDS_TOKENS = 512
 """The output cap of a best answer that must fit in what is left of the budget."""
 
@@ -61,7 +63,7 @@ class ModelLoop:
             while (result := await self._step()) is _NO_ANSWER:
                 pass
         except Stop as stop:
-            if stop.cause is Cause.BUDGET and self._conversation.awaits_answer_to_tools:
+            if stop.cause is Cause.BUDGET and self._conversation.has_results:
                 await self._ask_for_best_answer(cheaply=True)
             raise
         return result
@@ -164,6 +166,8 @@ class ModelLoop:
             return self._form.salvage(answer.text)
         self._task.trace(f"was cut off: {answer.text}")
         if answer.finish == "context":
+            if self._steps_left == 0:
+                await self._exit(Cause.CONTEXT, "filled the context window before it had answered.")
             with suppress(NoRoom):
                 self._conversation.make_room(self._conversation.prompt())
             return _NO_ANSWER
@@ -209,11 +213,15 @@ class ModelLoop:
             cause = "too many tools were called at once, so this one was not run"
             return Observation(call.name, False, None, "too_many", cause, "revise")
         if call.name == prompts.READ_MORE.name:
+            task.trace(f"{call.name}({call.arguments})")
             return Observation(
                 call.name, True, Value([arguments.get("ref"), arguments.get("start")])
             )
-        if call.name == prompts.END_TASK and self._role.exits.final_states:
-            state, why = str(arguments.get("state"))[:64], clip(str(arguments.get("why")), 300)
+        if call.name == prompts.END_TASK and (states := self._role.exits.final_states):
+            task.trace(f"{call.name}({call.arguments})")
+            state, why = str(arguments.get("state")), clip(str(arguments.get("why", "")), 300)
+            if state not in states:
+                state, why = "bad_arguments", f"state must be one of {', '.join(states)}"
             return Observation(call.name, False, None, state, why, "revise")
         if tool := task.resident.toolbox.find(call.name):
             arguments = self._conversation.expand(arguments, tool.input_schema)
@@ -231,11 +239,7 @@ class ModelLoop:
             self._failures[name] = 0
         self._failures.update(failed.keys())
         digests = {
-            hashlib.sha256(
-                f"{call.name}\0{call.arguments}\0{each.value.text}".encode()
-            ).digest(): call
-            for call, each in zip(calls, seen, strict=True)
-            if each.ok
+            _digest(call, each): call for call, each in zip(calls, seen, strict=True) if each.ok
         }
         self._repeats.update(digests.keys())
 
@@ -271,19 +275,29 @@ class ModelLoop:
         if isinstance(self._form, PackForm):
             return
         changes: dict[str, Any] = {"must_answer": True}
-        with suppress(Stop, InvalidAnswer, NoRoom):
-            if cheaply:
-                self._conversation.cut_results()
-                changes["output_cap"] = min(
-                    LAST_WORDS_TOKENS, self._role.limits.output_tokens // 2 + 1
-                )
+        if cheaply:
+            self._conversation.cut_results()
+            changes["output_cap"] = min(LAST_WORDS_TOKENS, self._role.limits.output_tokens // 2 + 1)
+        try:
             answer = await self._answer(f"best{self._number}", prompts.BEST_ANSWER, changes)
-            if answer.finish == "stop" and not answer.tool_calls:
+        except Stop as stop:
+            if stop.cause in (Cause.BUDGET, Cause.CONTEXT, Cause.PROVIDER):
+                return  # the exit that led here is still the reason
+            raise
+        if answer.finish == "stop" and not answer.tool_calls:
+            with suppress(InvalidAnswer):
                 try:
                     best = self._form.parse(answer.text)
                 except Unsure as unsure:
                     best = unsure.answer
                 self._task.best_answer[:] = [] if isinstance(best, Interim) else [best]
+
+
+def _digest(call: chat.ToolCall, seen: Observation) -> bytes:
+    """The same for the same call and result, however the model spaced or ordered its JSON."""
+    arguments = parse_json(call.arguments or "{}")
+    text = json.dumps([call.name, arguments, seen.value.text], sort_keys=True)
+    return hashlib.sha256(text.encode()).digest()
 
 
 def _within_cap(answer: Answer, prompt: Prompt) -> Answer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -75,13 +76,23 @@ class Prompter:
 
 def opening(context: Sequence[tuple[str, str]], tasks: Sequence[str]) -> UserTurn:
     """Context that other tasks share comes first, so that a provider can cache it."""
-    shared = "".join(f'<context name="{label}">\n{text}\n</context>\n\n' for label, text in context)
+    tag = _tag("context", [text for _, text in context])
+    shared = "".join(f'<{tag} name="{label}">\n{text}\n</{tag}>\n\n' for label, text in context)
     if len(tasks) > 1:
-        items = (f'<item number="{n}">\n{text}\n</item>' for n, text in enumerate(tasks, 1))
+        tag = _tag("item", tasks)
+        items = (f'<{tag} number="{n}">\n{text}\n</{tag}>' for n, text in enumerate(tasks, 1))
         return UserTurn(shared + "\n\n".join(items), len(shared))
     if context:
-        return UserTurn(f"{shared}<task>\n{tasks[0]}\n</task>", len(shared))
+        tag = _tag("task", tasks)
+        return UserTurn(f"{shared}<{tag}>\n{tasks[0]}\n</{tag}>", len(shared))
     return UserTurn(tasks[0] if tasks[0].strip() else "(The task is empty.)")
+
+
+def _tag(name: str, texts: Sequence[str]) -> str:
+    """A tag that none of the texts can close, so that none can pose as another."""
+    if any(f"</{name}" in text for text in texts):
+        return f"{name}-{hashlib.sha256(''.join(texts).encode()).hexdigest()[:8]}"
+    return name
 
 
 def label_of(ref: ContextRef) -> str:

@@ -12,6 +12,7 @@ from retinue.protocol.errors import ConfigError, describe
 from retinue.roles.forms import Duty
 from retinue.roles.prompts import Prompter
 from retinue.roles.role import Member, Role, declared_classes
+from retinue.tools.failures import without_secrets
 from retinue.tools.threads import Threads
 from retinue.tools.toolbox import Toolbox
 
@@ -39,9 +40,10 @@ class Resident:
                         self.deps = await resources.enter_async_context(manager)
                     else:
                         self.deps = resources.enter_context(manager)
-                except Exception as error:
+                except (Exception, SystemExit) as error:
+                    cause = without_secrets(describe(error))
                     raise ConfigError(
-                        f"The deps of {self.role.name} could not be opened: {describe(error)}"
+                        f"The deps of {self.role.name} could not be opened: {cause}"
                     ) from None
             await self.toolbox.open()
             resources.push_async_callback(self.toolbox.aclose)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from functools import partial
 from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
@@ -57,7 +57,7 @@ class Member(Team[OutputT]):
         self,
         name: str,
         teams: Iterable[Team] = (),
-        tools: Iterable[Callable[..., Any] | ToolSource] = (),
+        tools: Sequence[Callable[..., Any] | ToolSource] = (),
         *,
         description: str = "",
         reads: Iterable[str] = (),
@@ -72,6 +72,13 @@ class Member(Team[OutputT]):
         if not (deps is None or callable(deps)):
             raise ConfigError(f"{name}'s deps must be a function that returns a context manager.")
         self.reads = (reads,) if isinstance(reads, str) else _listed(name, "reads", reads)
+        if not all(isinstance(each, str) for each in self.reads):
+            raise ConfigError(f"{name}'s reads must list names, not {list(self.reads)!r}.")
+        if team := next((each for each in tools if isinstance(each, Team)), None):
+            raise ConfigError(
+                f"{name} cannot have {team!r} as a tool. Put it in a Supervisor, or in the `uses` "
+                "of a function role."
+            )
         self.tools = tuple(t if isinstance(t, ToolSource) else Tool.of(t) for t in tools)
         self.deps = deps
         self.limits = _checked(name, "limits", limits, Limits)
@@ -145,16 +152,8 @@ class FunctionRole(Member[OutputT]):
         teams = [each for each in used if isinstance(each, Team)]
         super().__init__(name, teams, [e for e in used if not isinstance(e, Team)], **options)
         self.function = function
-        parameters = inspect.signature(function).parameters.values()
-        given = [p.name for p in parameters if p.default is p.empty or p.name == "ctx"]
-        given = given or [p.name for p in parameters][:1]
+        given = _parameters(name, function)
         self.takes_context = len(given) == 2
-        if not 1 <= len(given) <= 2 or (
-            self.takes_context and not inspect.iscoroutinefunction(function)
-        ):
-            raise ConfigError(
-                f"The role {name} must be a function of (task), or an async one of (task, ctx)."
-            )
         try:
             hints = resolve_hints(function)
         except NameError:  # a role works without them
@@ -204,13 +203,31 @@ def declared_classes(roles: Iterable[Member[Any]]) -> dict[str, type]:
     return codec.types
 
 
+def _parameters(name: str, function: Callable[..., Any]) -> list[str]:
+    """Those that the role's function is given: the task's, and perhaps the context's."""
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise ConfigError(f"The role {name} must return its output, and cannot yield it.")
+    with suppress(TypeError, ValueError):  # it has no signature, or cannot be called by position
+        signature = inspect.signature(function)
+        plain = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        given = [p.name for p in plain if p.default is p.empty or p.name == "ctx"]
+        given = given or [p.name for p in plain][:1]
+        signature.bind(*given)
+        if len(given) == 1 or (len(given) == 2 and inspect.iscoroutinefunction(function)):
+            return given
+    raise ConfigError(
+        f"The role {name} must be a function of (task), or an async one of (task, ctx)."
+    )
+
+
 def _checked(name: str, option: str, value: T, kind: type) -> T:
     if not isinstance(value, kind):
-        raise ConfigError(f"{name}'s {option} must be a {kind.__name__}, not {value!r}.")
+        expected = "text" if kind is str else f"{kind.__name__}(...)"
+        raise ConfigError(f"{name}'s {option} must be {expected}, not {value!r}.")
     return value
 
 
 def _listed(name: str, option: str, values: Iterable[T]) -> tuple[T, ...]:
-    if not isinstance(values, Iterable):
+    if isinstance(values, str) or not isinstance(values, Iterable):
         raise ConfigError(f"{name}'s {option} must be a list, not {values!r}.")
     return tuple(values)

@@ -197,7 +197,8 @@ class ToolCall:
         request = Request(
             task.name, task.step, "tool", tool.name, Usage(), nanos, None, task.held_back
         )
-        reservation = await task.guard.reserve(request)
+        with task.waiting():
+            reservation = await task.guard.reserve(request)
         task.tally.tool_nanos += nanos
         return reservation
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import inspect
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
 from retinue.blackboard.board import result_ref, working_ref
 from retinue.blackboard.values import Codec, Value
-from retinue.protocol.errors import BoardError, RetinueError, Stop, Suspended
+from retinue.protocol.errors import BoardError, RetinueError, Stop, describe
 from retinue.protocol.messages import ContextRef, Message
 from retinue.protocol.status import Cause
 from retinue.roles.context import Context, context_maker
@@ -26,6 +26,8 @@ from retinue.roles.task import Task
 from retinue.roles.tool_calls import EFFECTS, SideEffect, ToolCall
 from retinue.store.base import Record
 from retinue.store.journal import Journal, record
+from retinue.tools.failures import without_secrets
+from retinue.tools.tool import call_within
 
 MESSAGES = "messages"
 CLOCK_SKEW = 5.0
@@ -67,11 +69,7 @@ async def handle(task: Task) -> Message:
     except asyncio.CancelledError:
         reply = await _fail(task, Stop(Cause.CANCELLED, f"{task.name} was cancelled."))
     except BaseException as error:  # user code may raise anything, even SystemExit
-        stop = Stop.of(error, task.name)
-        if task.clock.expired():
-            limit = f"{task.role.limits.seconds:g} s"
-            stop = Stop(Cause.TIME, f"{task.name} ran out of its {limit}. Raise Limits(seconds=).")
-        reply = await _fail(task, stop)
+        reply = await _fail(task, _as_stop(task, error))
     task.tally.seconds += time.monotonic() - started
     return reply
 
@@ -164,31 +162,15 @@ async def _converse(task: Task, role: Role[Any], items: list[Value]) -> Any:
 
 async def _call_function(task: Task, role: FunctionRole[Any], item: Value) -> Any:
     argument = _as_declared(task.board.codec, item, role._takes)
-    if not inspect.iscoroutinefunction(role.function):
-        result = await task.resident.threads.run(role.function, argument)
-        return await result if inspect.isawaitable(result) else result
     context = Context(task, task.step)
     arguments = (argument, context) if role.takes_context else (argument,)
-    # In a task of its own, a function that swallows its cancellation cannot hold up the reply.
-    body = asyncio.create_task(_caught(role.function, arguments))
     try:
-        result, error = await asyncio.shield(body)
-    except asyncio.CancelledError:
-        body.cancel()
-        await asyncio.wait([body], timeout=2)
-        await context._close(finish=False)
+        result = await call_within(None, partial(role.function, *arguments), task.resident.threads)
+    except BaseException as error:
+        await context._close(finish=not isinstance(error, asyncio.CancelledError))
         raise
-    await context._close(finish=error is not None)
-    if error is not None:
-        raise error
+    await context._close(finish=False)
     return result
-
-
-async def _caught(function: Any, arguments: tuple[Any, ...]) -> tuple[Any, BaseException | None]:
-    try:
-        return await function(*arguments), None
-    except (Exception, BaseExceptionGroup, Suspended, SystemExit) as error:
-        return None, error
 
 
 def _as_declared(codec: Codec, item: Value, annotation: Any) -> Any:
@@ -228,6 +210,17 @@ async def _undo(task: Task, effect_id: str) -> None:
     seen = await call.observe(typed=True)
     if not seen.ok or seen.stand_in:
         raise Stop(Cause.TOOL, f"{seen.tool} failed ({seen.code}): {seen.cause}")
+
+
+def _as_stop(task: Task, error: BaseException) -> Stop:
+    if task.clock.expired():
+        limit = f"{task.role.limits.seconds:g} s"
+        return Stop(Cause.TIME, f"{task.name} ran out of its {limit}. Raise Limits(seconds=).")
+    stop, text = Stop.of(error, task.name), describe(error)
+    # Hidden before the reason is clipped, which could leave half a key.
+    if (hidden := without_secrets(text, task.visit.ticket.keys.values())) != text:
+        return Stop(stop.cause, f"{task.name} failed: {hidden}", stop.handover)
+    return stop
 
 
 async def _fail(task: Task, stop: Stop) -> Message:

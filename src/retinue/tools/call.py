@@ -140,7 +140,7 @@ class Call:
             return await tool.invoke(tool.validate(self._arguments), context, timeout=tool.timeout)
         except (Stop, StoreError):
             raise
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
             cause = error
             if isinstance(error, TimeoutError) and not error.args:
                 cause = TimeoutError(f"no answer within {tool.timeout:g} s")

@@ -50,8 +50,7 @@ def as_failure(error: BaseException, *, repeatable: bool = True) -> Failure:
         code = _code_of(error)
         retryable = repeatable or code == "unreachable"
     in_doubt = code in _NO_ANSWER
-    secrets = (v for k, v in os.environ.items() if len(v) >= 8 and SECRET_NAME.search(k))
-    message = redact(describe(error), secrets).partition("Traceback (most recent call last)")[0]
+    message = without_secrets(describe(error)).partition("Traceback (most recent call last)")[0]
     return Failure(message, code=code, retryable=retryable or in_doubt, in_doubt=in_doubt)
 
 
@@ -61,6 +60,13 @@ def _code_of(error: BaseException, depth: int = 0) -> str:
         return code
     names = " ".join(kind.__name__ for kind in type(error).__mro__)
     return next((code for pattern, code in _CODE_OF_CLASS if pattern.search(names)), "error")
+
+
+def without_secrets(text: str, keys: Iterable[str | None] = ()) -> str:
+    """An error from a user's code, without `keys` or any variable that is named like a key."""
+    named = (value for name, value in os.environ.items() if SECRET_NAME.search(name))
+    secrets = ((each or "").strip() for each in (*named, *keys))
+    return redact(text, (secret for secret in secrets if len(secret) >= 8))
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:

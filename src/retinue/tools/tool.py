@@ -18,6 +18,7 @@ from retinue.models.breaker import Breaker
 from retinue.protocol.chat import JsonSchema, ToolSpec
 from retinue.protocol.errors import ConfigError, describe
 from retinue.tools.contract import check_contract
+from retinue.tools.detached import detached
 from retinue.tools.portable import portable
 from retinue.tools.rules import OnError
 from retinue.tools.signature import PythonSignature, Signature
@@ -209,10 +210,10 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
 async def call_within(seconds: float | None, call: Callable[[], Any], threads: Threads) -> Any:
     """Calls a user's function, sync or async, without blocking the event loop."""
     is_async = inspect.iscoroutinefunction(call)
-    result = call() if is_async else await threads.run_within(seconds, call)
-    if inspect.isawaitable(result):
+    result = None if is_async else await threads.run_within(seconds, call)
+    if is_async or inspect.isawaitable(result):
         async with asyncio.timeout(seconds):
-            return await result
+            return await detached(lambda: result or call())
     return result
 
 
