@@ -100,10 +100,14 @@ def test_a_failed_run_shows_its_handover_and_side_effects(runtime):
         await ctx.call(send, "ann")
         raise ValueError("no good")
 
-    text = words(clerk.run("the task", runtime=runtime))
+    run = clerk.run("the task", runtime=runtime)
+    text = words(run)
     for part in ("failed", "no good", "Handover from clerk", "Task: the task", '{"to":"ann"}'):
         assert part in text
     assert "no undo: clerk's send" in text
+    run.handover = replace(run.handover, trajectory=(*"abcdefghi", "again", "again"))
+    assert "2 earlier steps, then Tried: c" in words(run)
+    assert "Tried: again (2 times)" in words(run)
 
 
 @pytest.fixture

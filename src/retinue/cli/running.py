@@ -123,9 +123,9 @@ def _report(run: Run[Any], place: Place, output: Output, options: Sequence[str] 
     if sys.stderr.isatty():
         say("")
     tell(run)
-    if not is_completed and place.store != MEMORY:
-        for line in _next_steps(run, [*options, *place.options]):
-            say(line)
+    steps = [*_next_steps(run, [*options, *place.options])]
+    if steps and not is_completed and place.store != MEMORY:
+        say("\n".join(["", *steps]))
     output.page(run)
     return EXIT_CODES[run.status]
 

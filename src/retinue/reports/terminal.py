@@ -6,6 +6,7 @@ import io
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_json
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 WIDTH = 80
 MAX_LISTED = 20
+MAX_STEPS = 8
 MAX_EXCERPT_BYTES = 300
 
 # Control codes, line separators, the marks that reorder text, and lone surrogates.
@@ -94,7 +96,9 @@ def run_view(run: Run[Any]) -> RenderableType:
             _entry(f"{each.id}  {each.role}: {each.text}", each.arguments) for each in run.pending
         ]
         sections.append(_listed("Waiting for a person", requests))
-    if run.handover and run.status is not Status.WAITING:
+    # Of a run that was only interrupted, the reason says all that there is to say.
+    is_stuck = run.status in (Status.FAILED, Status.EXHAUSTED)
+    if run.handover and (is_stuck or run.handover.best_answer is not None):
         sections.append(_handover(run.handover))
     if run.compensations:
         effects = [
@@ -214,9 +218,11 @@ def _cost_notes(run: Run[Any]) -> Iterator[str]:
 
 def _handover(handover: Handover) -> RenderableType:
     lines = [f"Task: {_excerpt(handover.task)}"] if handover.task is not None else []
-    if (earlier := len(handover.trajectory) - MAX_LISTED // 2) > 0:
+    steps = [(step, len(list(repeats))) for step, repeats in groupby(handover.trajectory)]
+    if earlier := sum(count for _, count in steps[:-MAX_STEPS]):
         lines.append(f"Tried: {earlier:,} earlier steps, then")
-    lines += [f"Tried: {_excerpt(step)}" for step in handover.trajectory[-MAX_LISTED // 2 :]]
+    for step, count in steps[-MAX_STEPS:]:
+        lines.append(f"Tried: {_excerpt(step)}" + f" ({count:,} times)" * (count > 1))
     if handover.best_answer is not None:
         lines.append(f"Best answer: {_excerpt(handover.best_answer)}")
     title = f"Handover from {handover.role} ({handover.cause.value})"
