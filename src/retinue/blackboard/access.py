@@ -17,7 +17,7 @@ from retinue.store.journal import record
 
 READS = "reads"
 
-_KEY = re.compile(r"[^#~/@\x00-\x1f][^/@\x00-\x1f]{0,127}")
+_KEY = re.compile(r"[^#~/@][^/@]{0,127}")
 _REQUIRED: Any = object()
 
 
@@ -38,16 +38,15 @@ class BoardAccess:
     async def read(self, address: str | ContextRef, default: Any = _REQUIRED) -> Any:
         """The value at a reference, or the latest at "key", "namespace/key" or a shared name."""
         if isinstance(address, ContextRef):
-            ref = address
+            (value,) = await self._open([address])
+        elif not (isinstance(address, str) and address.isprintable()):
+            raise BoardError(f"An address is a ContextRef or printable text, not {address!r:.200}.")
+        elif found := await self._pin(address, self._resolve, address):
+            value = await self._board.read(found[0])
+        elif default is _REQUIRED:
+            raise BoardError(f"The blackboard has no entry {address!r} for {self._role}.")
         else:
-            found = await self._pin(address, self._resolve, address)
-            if not found:
-                if default is _REQUIRED:
-                    raise BoardError(f"The blackboard has no entry {address!r} for {self._role}.")
-                return default
-            (ref,) = found
-            return self._board.codec.decode(await self._board.read(ref))
-        (value,) = await self._open([ref])
+            return default
         return self._board.codec.decode(value)
 
     async def refs(self, namespace: str | None = None) -> dict[str, ContextRef]:
@@ -77,16 +76,18 @@ class BoardAccess:
             enclosing = ((ref.entry, ref.path[:depth]) for depth in range(len(ref.path) + 1))
             if self._granted.isdisjoint(enclosing):
                 self._require_readable(ref.namespace)
-        self._note(self._next_id(str(refs[0])), refs)
-        return [await self._board.read(ref) for ref in refs]
+        id = self._next_id(str(refs[0]))
+        values = [await self._board.read(ref) for ref in refs]
+        self._note(id, refs)
+        return values
 
     async def _write(self, key: str, value: Any, **how: Any) -> ContextRef:
         if isinstance(key, str) and "/" in key:
             raise BoardError(f"{self._role} can write only its own namespace, not {key!r}.")
-        if not isinstance(key, str) or not _KEY.fullmatch(key):
+        if not (isinstance(key, str) and _KEY.fullmatch(key) and key.isprintable()):
             raise BoardError(
-                f"A key is 1 to 128 characters without / or @, and does not start with # or ~: "
-                f"not {key!r}."
+                "A key is 1 to 128 printable characters without / or @, and does not start with "
+                f"# or ~: not {key!r:.200}."
             )
         content = self._board.codec.encode(value)
         return await self._board.write(self._role, key, content, self._next_id(f"={key}"), **how)

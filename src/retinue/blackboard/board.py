@@ -176,8 +176,7 @@ class Board:
             raise BoardError(f"The blackboard has no entry {ref.entry}.")
         if entry.appended:
             earlier = (await self.versions(ref.namespace))[ref.key][: ref.version]
-            start = max((each.version for each in earlier if not each.appended), default=0)
-            value = list_of([await self._content(each) for each in earlier[start:]])
+            value = list_of([await self._content(each) for each in earlier])
         else:
             value = await self._content(entry)
         self.remember(ref, value)

@@ -22,6 +22,8 @@ from retinue.protocol.errors import BoardError, describe
 
 MAX_BYTES = 64 * 2**20
 MAX_NESTING = 64
+MAX_INT_BITS = 14_000
+"""JSON readers refuse a number of more than 4,300 digits."""
 
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _SCALARS = (
@@ -84,8 +86,7 @@ class Value:
         except PydanticSerializationError:
             raise BoardError("Text with an unpaired surrogate cannot be stored.") from None
         if len(content) > MAX_BYTES:
-            size = math.ceil(len(content) / 2**20)
-            raise BoardError(f"A value of {size} MB is over the limit of {MAX_BYTES >> 20} MB.")
+            raise _too_large()
         return content
 
     @classmethod
@@ -118,12 +119,14 @@ class Codec:
         for argument in typing.get_args(annotation):
             self.learn(argument)
 
-    def encode(self, value: Any, depth: int = 0) -> Value:
+    def encode(self, value: Any) -> Value:
+        _measure(value, 0, {})
+        return self._encode(value, 0)
+
+    def _encode(self, value: Any, depth: int) -> Value:
         kind = type(value)
         if value is None or kind is str or kind is int or kind is bool:
             return Value(value)
-        if depth > MAX_NESTING:
-            raise BoardError(f"A value cannot be nested more than {MAX_NESTING} levels deep.")
         if kind is float:
             if not math.isfinite(value):
                 raise BoardError(f"{value} cannot be stored, because JSON has no such number.")
@@ -131,12 +134,12 @@ class Codec:
         if kind is dict:
             return self._encode_dict(value, depth + 1)
         if kind is list or kind is tuple:
-            return list_of([self.encode(item, depth + 1) for item in value], kind.__name__)
+            return list_of([self._encode(item, depth + 1) for item in value], kind.__name__)
         if kind is set or kind is frozenset:
-            items = [self.encode(item, depth + 1) for item in value]
+            items = [self._encode(item, depth + 1) for item in value]
             return list_of(sorted(items, key=Value.dump), kind.__name__)
         if _is_object(kind):
-            return self._encode_object(value)
+            return self._encode_object(value, depth)
         raise BoardError(
             f"A value of type {kind.__name__} cannot be stored and come back the same. Convert it "
             "to a dict, a list, text, a number, a dataclass or a pydantic model."
@@ -163,16 +166,16 @@ class Codec:
         return dict(zip(keys, items, strict=True))
 
     def _encode_dict(self, value: dict[Any, Any], depth: int) -> Value:
-        parts = [self.encode(item, depth) for item in value.values()]
+        parts = [self._encode(item, depth) for item in value.values()]
         if all(type(key) is str for key in value):
             return _dict_of(value, parts, None)
-        keys = [self.encode(key, depth) for key in value]
+        keys = [self._encode(key, depth) for key in value]
         labels = [key.text for key in keys]
         if len(set(labels)) < len(labels):
             raise BoardError("A dict cannot be stored when two keys read alike, as 1 and '1' do.")
         return _dict_of(labels, parts, [[key.data, key.shape] for key in keys])
 
-    def _encode_object(self, value: Any) -> Value:
+    def _encode_object(self, value: Any, depth: int) -> Value:
         kind: type = type(value)
         name = _name(kind)
         if self.types.setdefault(name, kind) is not kind:
@@ -180,7 +183,8 @@ class Codec:
         try:
             adapter = _adapter(kind)
             body = adapter.dump_json(value, by_alias=False, round_trip=True, warnings="error")
-            same = adapter.validate_json(body, by_alias=False, by_name=True) == value
+            copy = adapter.validate_json(body, by_alias=False, by_name=True)
+            same = copy == value and _same_types(value, copy)
         except Exception as error:  # the class's own validators and serializers run here
             raise BoardError(
                 f"A {kind.__name__} cannot be stored as JSON: {describe(error).splitlines()[0]}"
@@ -190,7 +194,9 @@ class Codec:
                 f"This {kind.__name__} would not come back the same from JSON. Look for a NaN, "
                 "a secret, a field without a precise type, or a validator that changes valid data."
             )
-        return Value(from_json(body), ["object", name])
+        data = from_json(body)
+        _measure(data, depth, {})
+        return Value(data, ["object", name])
 
     def _decode_object(self, value: Value, lenient: bool) -> Any:
         kind = self._find(value.shape[1])
@@ -219,6 +225,45 @@ class Codec:
         for part in path.split("."):
             found = getattr(found, part, None)
         return found if isinstance(found, type) and _is_object(found) else None
+
+
+def _measure(value: Any, depth: int, known: dict[tuple[int, int], int]) -> int:
+    """The least bytes that a value can take. Refuses one that is past a limit.
+
+    A collection that appears many times is measured once, so a vast value is refused quickly.
+    """
+    kind = type(value)
+    if kind is int and value.bit_length() > MAX_INT_BITS:
+        raise BoardError(f"An integer of more than {MAX_INT_BITS:,} bits cannot be stored.")
+    if kind is not dict and kind not in _COLLECTIONS.values():
+        size = len(value) if kind is str or kind is bytes else 1
+    elif depth >= MAX_NESTING:
+        raise BoardError(f"A value cannot be nested more than {MAX_NESTING} levels deep.")
+    elif (size := known.get((id(value), depth), 0)) == 0:
+        items = (*value, *value.values()) if kind is dict else value
+        size = 1 + len(items) + sum([_measure(item, depth + 1, known) for item in items])
+        known[id(value), depth] = size
+    if size > MAX_BYTES:
+        raise _too_large()
+    return size
+
+
+def _too_large() -> BoardError:
+    return BoardError(f"The value is over the limit of {MAX_BYTES >> 20} MB as JSON.")
+
+
+def _same_types(value: Any, copy: Any) -> bool:
+    """For two equal values. Equality cannot tell a Counter from a dict, or a StrEnum from text."""
+    if type(value) is not type(copy):
+        return type(value) is int and type(copy) is float  # `score: float = 0` is everywhere
+    if isinstance(value, BaseModel):
+        return _same_types(dict(value), dict(copy))
+    if dataclasses.is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value)]
+        return all(_same_types(getattr(value, name), getattr(copy, name)) for name in names)
+    if isinstance(value, dict):
+        return all(map(_same_types, value.items(), copy.items()))
+    return not isinstance(value, list | tuple) or all(map(_same_types, value, copy))
 
 
 def _name(kind: type) -> str:

@@ -65,7 +65,13 @@ class Budget:
         if self.seconds is not None:
             require_amount("The budget in seconds", self.seconds, zero=False)
         require_amount("speed_premium", self.speed_premium)
+        if not isinstance(self.partial, bool):
+            raise ConfigError(f"Budget(partial=) is True or False, not {self.partial!r}.")
+        if not isinstance(self.per_role, Mapping):
+            raise ConfigError(f"Budget(per_role=) maps names to dollars, not {self.per_role!r}.")
+        object.__setattr__(self, "per_role", dict(self.per_role))
         for role, usd in self.per_role.items():
+            require_name("A role in Budget(per_role=)", role)
             require_amount(f"The budget of {role}", usd)
         if not isinstance(self.account, Account | None):
             raise ConfigError(f"Budget(account=) takes an Account, not {self.account!r}.")

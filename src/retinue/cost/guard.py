@@ -194,7 +194,8 @@ class Guard:
         hold, *rate = reservation.holds
         settlements = [_settlement(hold, charge)]
         holds = []
-        if rate and charge.outcome == "settled":  # the window keeps the usage, not the worst case
+        # The rate's window keeps what was used, in place of the worst case.
+        if rate and charge.outcome != "unconfirmed" and hold.id in self._open:
             claims = _rate_claims(reservation.request.throttle, charge.usage.tokens, limited=False)
             left = RATE_WINDOW - (charge.ended - charge.started)
             settlements.append(_settlement(rate[0], None))
@@ -210,8 +211,11 @@ class Guard:
     async def _renew(self) -> None:
         while True:
             await asyncio.sleep(LEASE / 3)
+            if not self._open:
+                break
             with contextlib.suppress(StoreError):  # the next commit reports it
                 await self._journal.store.renew(list(self._open), LEASE)
+        self._renewer = None
 
     def _refusal(self, request: Request, short: Short) -> str:
         claim = short.claim

@@ -120,12 +120,8 @@ class Caller:
     async def _once(
         self, route: Route, prompt: Prompt, result: Callable[[Answer], Record]
     ) -> Called:
-        payer, guard, model, tariff = (
-            self._payer,
-            self._payer.guard,
-            route.model,
-            route.facts.tariff,
-        )
+        payer, guard = self._payer, self._payer.guard
+        model, tariff = route.model, route.facts.tariff
         request = self._request(route, prompt)
         slots = self._models.slots(model.identity, model.max_concurrency)
         with payer.waiting():
@@ -137,6 +133,7 @@ class Caller:
             started = time.monotonic()
             try:
                 answer = await payer.send(model, prompt, reservation.id, lambda: sent.append(True))
+                outcome = result(answer)  # if this fails, the reservation must still be closed
             except BaseException as error:
                 billed = error.maybe_billed if isinstance(error, ModelError) else sent
                 await (guard.forfeit if billed else guard.release)(reservation)
@@ -144,10 +141,10 @@ class Caller:
             seconds = time.monotonic() - started
             if usage := answer.usage:
                 nanos = tariff.charge(usage) if tariff else 0
-                await guard.settle(reservation, usage, nanos, result(answer))
+                await guard.settle(reservation, usage, nanos, outcome)
                 self._last = model, prompt, usage.input_tokens
             else:
-                await guard.forfeit(reservation, result(answer))
+                await guard.forfeit(reservation, outcome)
         finally:
             slots.release()
         return Called(answer, route, seconds)

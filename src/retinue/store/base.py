@@ -96,7 +96,7 @@ class Balance(NamedTuple):
 class Page(NamedTuple):
     bodies: list[str]
     cursor: int
-    """Pass it as `after` to get only newer records."""
+    """Pass it as `after` to get only newer records. A deletion from the topic voids it."""
 
 
 Outcome: TypeAlias = Blocked | Short | None
@@ -187,8 +187,8 @@ class Store(ABC):
             self._flusher = None
 
 
-def check_format(found: int, where: str) -> None:
-    if found != FORMAT_VERSION:
+def check_format(found: int | str, where: str) -> None:
+    if str(found) != str(FORMAT_VERSION):
         raise StoreError(
             f"The store at {where} has format {found}, and this release of Retinue reads "
             f"format {FORMAT_VERSION}. Upgrade Retinue, or name another store."

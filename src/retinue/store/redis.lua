@@ -45,16 +45,18 @@ function operations.commit(space, records, hold_bodies, settlements, unless)
     if body then return { 'blocked', id, body } end
   end
 
-  local new, short = {}, nil
+  local new, asked, short = {}, {}, nil
   for h, body in ipairs(hold_bodies) do
     local hold = cjson.decode(body)
     if call('HEXISTS', HOLDS, hold[1]) + call('HEXISTS', key('records', hold[2]), hold[1]) == 0 then
       new[#new + 1] = { hold, body }
       for c, claim in ipairs(hold[3]) do
+        local scope = claim[1] .. '\n' .. claim[2]
+        asked[scope] = (asked[scope] or 0) + claim[3]
         if claim[4] ~= cjson.null then
           local spent = amount('spent', claim[1], claim[2])
           if spent + claim[3] > claim[4] then return { 'short', h - 1, c - 1, spent } end
-          if not short and spent + amount('held', claim[1], claim[2]) + claim[3] > claim[4] then
+          if not short and spent + amount('held', claim[1], claim[2]) + asked[scope] > claim[4] then
             short = { 'short', h - 1, c - 1, spent }
           end
         end
@@ -114,6 +116,7 @@ function operations.remove(space, topic, ids)
     call('HDEL', key('records', space), id)
     call('ZREM', topic_key(space, topic), id)
   end
+  if call('EXISTS', topic_key(space, topic)) == 0 then call('HDEL', key('topics', space), topic) end
   return {}
 end
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import time
 from collections.abc import Sequence
 from importlib.resources import files
@@ -35,8 +36,7 @@ class RedisStore(Store):
         super().__init__()
         self.location = location
         try:
-            parts = urlsplit(location)
-            self._where = f"{parts.hostname}:{parts.port or 6379}"
+            self._where = _address(location)
             # A client made from a URL never resends by itself; `_apply` decides that.
             self._client = redis.asyncio.Redis.from_url(
                 location, decode_responses=True, socket_connect_timeout=5, socket_timeout=10
@@ -57,7 +57,7 @@ class RedisStore(Store):
                 await self._client.set("retinue:format", FORMAT_VERSION, nx=True)
         except (redis.RedisError, OSError, TypeError) as error:  # TypeError: an unknown URL option
             raise self._explain(error) from None
-        check_format(int(found or FORMAT_VERSION), self._where)
+        check_format(found or FORMAT_VERSION, self._where)
 
     async def aclose(self) -> None:
         await super().aclose()
@@ -95,7 +95,8 @@ class RedisStore(Store):
         return None
 
     async def get(self, space: str, ids: Sequence[str]) -> list[str | None]:
-        return [body or None for body in await self._enqueue(("get", space, ids))]
+        bodies: list[str | None] = await self._enqueue(("get", space, ids))
+        return bodies
 
     async def scan(self, space: str, topic: str, *, after: int = 0, last: int = -1) -> Page:
         newest_first, cursor = await self._enqueue(("scan", space, topic, after, last))
@@ -143,7 +144,20 @@ class RedisStore(Store):
     def _explain(self, error: Exception) -> StoreError:
         cause = str(error).partition(" script: ")[0].rstrip(".")
         if isinstance(error, redis.AuthenticationError):
-            return StoreError(f"Redis at {self._where} refused the password in the store's URL.")
+            return StoreError(
+                f"Redis at {self._where} needs a password, and the store's URL has none or a "
+                "wrong one."
+            )
         if isinstance(error, redis.ConnectionError | redis.TimeoutError):
             return StoreError(f"Cannot reach Redis at {self._where}: {cause}.")
         return StoreError(f"Redis at {self._where} refused an operation: {cause}.")
+
+
+def _address(url: str) -> str:
+    """The host and port, which are safe to show."""
+    parts = urlsplit(url)
+    # A bare / ? or # in a password ends the address early, and part of it would pass for the host.
+    is_cut_short = "@" in parts.query + parts.fragment
+    if is_cut_short or not parts.hostname or not re.fullmatch(r"/?[0-9]*", parts.path):
+        raise ValueError
+    return f"{parts.hostname}:{parts.port or 6379}"

@@ -6,6 +6,7 @@ import asyncio
 import sqlite3
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -224,10 +225,13 @@ class _Transaction:
 
     def _shortfall(self, holds: list[Hold]) -> Short | None:
         first = None
+        asked: defaultdict[tuple[str, str], int] = defaultdict(int)
         for hold in holds:
             for claim in hold.claims:
-                spent, held = self._balance(claim.space, claim.scope)
-                if claim.limit is not None and spent + held + claim.amount > claim.limit:
+                scope = claim.space, claim.scope
+                asked[scope] += claim.amount
+                spent, held = self._balance(*scope)
+                if claim.limit is not None and spent + held + asked[scope] > claim.limit:
                     short = Short(claim, spent)
                     if not short.could_fit:
                         return short
