@@ -65,7 +65,7 @@ def test_help_and_version_do_not_load_the_library():
 
 def test_a_team_file_named_like_a_standard_module_reaches_an_actor(write):
     write("clauses.py", SIBLING)
-    done = retinue("run", write("secrets.py", ON_RAY), '{"quote": "é"}', "--json")
+    done = retinue("run", write("sqlite3.py", ON_RAY), '{"quote": "é"}', "--json")
     assert done.returncode == 0, done.stderr
     output = json.loads(done.stdout)["output"]
     assert output["clause"] == {"quote": "é"}
