@@ -90,7 +90,6 @@ async def test_a_retry_gets_fresh_arguments():
         Stop(Cause.BUDGET, "no money"),
         Suspended(Stop(Cause.PERSON, "approve")),
         StoreError("full"),
-        asyncio.CancelledError(),
     ],
 )
 async def test_the_runs_own_signals_pass_through_and_trip_nothing(error):
@@ -103,6 +102,25 @@ async def test_the_runs_own_signals_pass_through_and_trip_nothing(error):
     for site in (Refusing(), PlainSite()):
         with pytest.raises(type(error)):
             await box.call("weather", {}, site)
+    assert (await call(box, "weather")).value == 20
+
+
+async def test_a_cancelled_call_passes_through_and_trips_nothing():
+    entered = asyncio.Event()
+
+    @tool(breaker=Breaker(failures=1), on_error={"*": OnError.skip()})
+    async def weather() -> int:
+        if not entered.is_set():
+            entered.set()
+            await asyncio.Event().wait()
+        return 20
+
+    box = Toolbox([weather])
+    running = asyncio.create_task(call(box, "weather"))
+    await entered.wait()
+    running.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await running
     assert (await call(box, "weather")).value == 20
 
 
