@@ -126,6 +126,7 @@ def test_a_page_is_written(cli):
         (["team.py", "hi", "--html", "team.py"], "would overwrite"),
         (["team.py", "hi", "--store", "team.py"], "team.py"),
         (["team.py", "hi", "--ray", "somewhere"], "HOST:PORT"),
+        (["team.py", "hi", "--ray", "local", "--store", ":memory:"], "--ray none"),
     ],
     ids=str,
 )

@@ -19,6 +19,8 @@ from retinue.models.providers import COMPATIBLE, split_name
 from retinue.protocol.errors import ConfigError, clip
 from retinue.roles.role import Member, Role
 from retinue.roles.team import Team
+from retinue.store import locate
+from retinue.store.sqlite import MEMORY
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,10 @@ class Place:
     store: str | None
 
     def runtime(self, crew: Crew) -> Runtime:
-        return Runtime(None if self.ray.lower() == "none" else self.ray, self.store, crew.models)
+        ray = None if self.ray.lower() == "none" else self.ray
+        if ray and locate(self.store) == MEMORY:
+            raise ConfigError(f"Ray actors cannot share a {MEMORY} store. Add --ray none.")
+        return Runtime(ray, self.store, crew.models)
 
     @property
     def options(self) -> list[str]:

@@ -109,7 +109,8 @@ def _watch(begin: Callable[[Progress | None], Handle[Any]], progress: Progress) 
         except KeyboardInterrupt:
             progress.activity = "Cancelling"
             handle.stop()
-            if handle.future.exception():  # it had not started, so there is nothing to resume
+            if isinstance(handle.future.exception(), ConfigError):
+                say("Cancelled before any work started.")
                 raise
             return handle.future.result()
 
