@@ -49,7 +49,7 @@ def review(provider: stand_in.Provider) -> Run[Any]:
                 latency_ms=200, ms_per_output_token=1, string_tokens=length, tool_rounds=2
             )
             contracts = [f"Contract {n}. " + CLAUSE * (40 + 7 * n % 50) for n in range(40)]
-            run = team.run(contracts, budget=Budget(usd=0.30), runtime=runtime)
+            run = team.run(contracts, budget=Budget(usd=0.40), runtime=runtime)
     return run
 
 

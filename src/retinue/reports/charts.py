@@ -25,10 +25,9 @@ SPEND_STEPS = 500
 
 @dataclass(frozen=True)
 class Axis:
-    """A linear scale from zero."""
-
     top: float
     format: Callable[[float], str]
+    bottom: float = 0
 
     @classmethod
     def over(
@@ -38,11 +37,18 @@ class Axis:
         near = [float(limit) for limit in limits if limit <= most * REACH]
         return cls(max([most, *near]) * 1.08 or 1, format)
 
+    @classmethod
+    def around(cls, figures: Sequence[Any], format: Callable[[float], str]) -> Axis:
+        """For points, whose differences matter more than their distance from zero."""
+        finite = [float(each) for each in figures if math.isfinite(each)] or [0]
+        margin = max((max(finite) - min(finite)) * 0.12, max(finite) * 0.05) or 1
+        return cls(max(finite) + margin, format, max(min(finite) - margin, 0))
+
     def shows(self, value: Any) -> bool:
         return bool(value <= self.top)
 
     def x(self, value: Any) -> float:
-        return round(min(float(value) / self.top, 1) * 100, 2)
+        return round(min((float(value) - self.bottom) / (self.top - self.bottom), 1) * 100, 2)
 
     def y(self, value: Any) -> float:
         return round(100 - self.x(value), 2)
@@ -50,12 +56,12 @@ class Axis:
     @property
     def ticks(self) -> list[float]:
         """At most five round values."""
-        unit = 1
+        unit, span = 1, self.top - self.bottom
         if self.format is format_seconds:
-            unit = max(size for size in (1, 60, 3600, 86400) if size == 1 or self.top > 5 * size)
-        power = unit * 10 ** math.floor(math.log10(self.top / unit / 5))
-        step = next(power * n for n in (1, 2, 5, 10, 20) if self.top < 5 * power * n)
-        return [step * n for n in range(int(self.top / step) + 1)]
+            unit = max(size for size in (1, 60, 3600, 86400) if size == 1 or span > 5 * size)
+        power = unit * 10 ** math.floor(math.log10(span / unit / 5))
+        step = next(power * n for n in (1, 2, 5, 10, 20) if span < 5 * power * n)
+        return [step * n for n in range(math.ceil(self.bottom / step), int(self.top / step) + 1)]
 
 
 def format_tokens(tokens: float) -> str:
@@ -92,13 +98,13 @@ def tradeoff(verdict: Verdict) -> Tradeoff:
     options = sorted(verdict.options, key=lambda option: option.width)
     is_free = not any(option.usd for option in options)
     costs = [option.tokens if is_free else option.usd for option in options]
-    time = Axis.over([option.seconds for option in options], format_seconds)
-    cost = Axis.over(costs, format_tokens if is_free else format_usd)
+    time = Axis.around([option.seconds for option in options], format_seconds)
+    cost = Axis.around(costs, format_tokens if is_free else format_usd)
     spots = {o: (time.x(o.seconds), cost.y(c)) for o, c in zip(options, costs, strict=True)}
     labelled: list[Option] = []
     for option in sorted(options, key=lambda option: option.width != verdict.width):
         x, y = spots[option]
-        if all(abs(x - spots[o][0]) > 11 or abs(y - spots[o][1]) > 12 for o in labelled):
+        if all(abs(x - spots[o][0]) > 8 or abs(y - spots[o][1]) > 12 for o in labelled):
             labelled.append(option)
     return Tradeoff(time, cost, [Point(o, *spots[o], o in labelled) for o in options], is_free)
 
@@ -125,5 +131,5 @@ def spending(
     expected = preview.tokens.expected if is_free else preview.usd.expected
     limit = budget.tokens if is_free else budget.usd
     cost = Axis.over([total, expected], format_tokens if is_free else format_usd, [limit])
-    steps = (f"H{100 * step / SPEND_STEPS:g}V{cost.y(sum):g}" for step, sum in totals.items())
+    steps = (f"H{100 * step / SPEND_STEPS:g}V{cost.y(spent):g}" for step, spent in totals.items())
     return Spending(cost, f"M0 100{''.join(steps)}H100", expected, limit)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from retinue.coordinator.previewing import limits_of
+from retinue.coordinator.previewing import MAX_NODES, limits_of
 from retinue.cost.money import format_usd
 from retinue.cost.preview import Allowance, Preview, as_usd
 from retinue.protocol.errors import StoreError
@@ -34,7 +34,15 @@ def preview_page(preview: Preview) -> str:
     # The figures of a batch are totals, and the budget is that of each run.
     one, runs = preview.budget, preview.runs
     budget = Allowance(one.usd * runs, one.tokens * runs, one.seconds * runs)
-    return _render("preview.html", preview=preview, budget=budget, is_free=not preview.usd.high)
+    is_free = not preview.usd.high
+    # The last request has to be reserved at its worst, on top of what was spent before it.
+    needs: list[tuple[Any, Any]] = [
+        (preview.tokens.high + preview.worst_request.tokens * runs, budget.tokens),
+        (preview.seconds.high, budget.seconds),
+        *([] if is_free else [(preview.usd.high + preview.worst_request.usd * runs, budget.usd)]),
+    ]
+    fits = [need <= limit for need, limit in needs if math.isfinite(limit)]
+    return _render("preview.html", preview=preview, budget=budget, is_free=is_free, fits=fits)
 
 
 def run_page(run: Run[Any]) -> str:
@@ -99,6 +107,7 @@ def _environment() -> Environment:
     environment.globals |= {
         "style": Markup(style),
         "style_hash": Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
+        "MAX_NODES": MAX_NODES,
         "charts": charts,
         "listings": listings,
     }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
@@ -59,7 +59,8 @@ class Span(NamedTuple):
 
 class Track(NamedTuple):
     role: str
-    tasks: int
+    sent: Counter[str]
+    """Its tasks, packs and undos."""
     failures: int
     at_once: int
     rows: int
@@ -75,9 +76,11 @@ class Track(NamedTuple):
 def tracks(trace: Trace, clock: Clock) -> list[Track]:
     """One for each role that was sent a task, in the order that they began."""
     spans: defaultdict[str, list[Span]] = defaultdict(list)
+    sent: defaultdict[str, Counter[str]] = defaultdict(Counter)
     replies = {message.reply_to: message for message in trace.messages}  # the latest of each
     for message in trace.messages:
         if message.type in ("task", "pack", "undo"):
+            sent[message.recipient][message.type] += 1
             reply = replies.get(message.id)
             has_failed = reply and reply.type == "failure" and reply.payload["cause"] != "person"
             start, end = clock.share(message.at), clock.share(reply.at) if reply else 1
@@ -90,10 +93,10 @@ def tracks(trace: Trace, clock: Clock) -> list[Track]:
     calls += [(t.role, "tool", t.step, t.started, t.ended) for t in trace.tools]
     for role, kind, step, started, ended in calls:
         spans[role].append(Span(kind, step, clock.share(started), clock.share(ended)))
-    return [_track(role, own) for role, own in spans.items()]
+    return [_track(role, sent[role], own) for role, own in spans.items()]
 
 
-def _track(role: str, spans: Sequence[Span]) -> Track:
+def _track(role: str, sent: Counter[str], spans: Sequence[Span]) -> Track:
     lanes = _lanes([span for span in spans if span.kind == "task"])
     at_once = max(lanes.values(), default=0) + 1
     rows = min(at_once, MAX_ROWS)
@@ -108,7 +111,7 @@ def _track(role: str, spans: Sequence[Span]) -> Track:
         if by_row
     }
     failures = sum(span.kind == "failure" for span in spans)
-    return Track(role, len(lanes), failures, at_once, rows, paths)
+    return Track(role, sent, failures, at_once, rows, paths)
 
 
 def _lanes(tasks: Sequence[Span]) -> dict[str, int]:
