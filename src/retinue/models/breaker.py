@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import pybreaker
-
 from retinue.protocol.checks import require_amount, require_count
 from retinue.protocol.errors import ConfigError, RetinueError
 
@@ -56,6 +54,8 @@ class Circuit:
     """
 
     def __init__(self, settings: Breaker) -> None:
+        import pybreaker  # it imports redis, which most roles never need
+
         self._settings = settings
         self._breaker = pybreaker.CircuitBreaker(
             fail_max=settings.failures, throw_new_error_on_trip=False
@@ -67,7 +67,7 @@ class Circuit:
     @property
     def is_open(self) -> bool:
         """Whether an attempt made now would be refused."""
-        if self._breaker.current_state == pybreaker.STATE_CLOSED:
+        if self._breaker.current_state == "closed":
             return False
         return self._trial_running or time.monotonic() < self._trial_at
 
@@ -76,9 +76,9 @@ class Circuit:
         """Guards one call. Cancellation, and an error that is no outage, count for nothing."""
         if self.is_open:
             raise CircuitOpen("it has failed too often lately, so its breaker is open")
-        if self._breaker.current_state == pybreaker.STATE_OPEN:
+        if self._breaker.current_state == "open":
             self._breaker.half_open()
-        is_trial = self._breaker.current_state == pybreaker.STATE_HALF_OPEN
+        is_trial = self._breaker.current_state == "half-open"
         if is_trial:
             self._trial_running = True
         # pybreaker makes a new state object at each change, which exposes a stale result.

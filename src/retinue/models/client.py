@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterable, Callable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
 
 from pydantic_core import from_json, to_json
@@ -18,7 +19,7 @@ from retinue.protocol.chat import Answer, Prompt
 from retinue.protocol.errors import ConfigError, ModelError, clip
 
 if TYPE_CHECKING:
-    import httpx
+    import aiohttp
 
     from retinue.models.transport import Connections, Route
 
@@ -56,12 +57,12 @@ class ModelClient:
         try:
             body = _encode(wire.request(sent, model.settings, stream=stream))
             route = self._route(model, wire, base_url, key)
-            request = route.request(body, model.timeout, stream=stream)
+            request = route.post(body, model.timeout, stream=stream)
             if on_sent is not None:
                 on_sent()
             # A translated answer is JSON around the text, so the text is passed on at the end.
             reader = _Reader(wire, on_text if sent is prompt else None)
-            await _exchange(route, request, reader, model.timeout)
+            await _exchange(request, reader, model.timeout)
             answer = _reading(wire.answer, reader.body(), prompt)
         except Failure as failure:
             raise _model_error(failure, model, base_url, key) from None
@@ -73,8 +74,9 @@ class ModelClient:
 
     async def aclose(self) -> None:
         self._routes.clear()
-        if self._connections is not None:
-            await self._connections.aclose()
+        connections, self._connections = self._connections, None
+        if connections is not None:
+            await connections.aclose()
 
     def _route(self, model: Model, wire: Wire, base_url: str, key: str | None) -> Route:
         headers = wire.headers(model.settings)
@@ -96,15 +98,15 @@ class _Reader:
         self.on_text = on_text
         self.passed_text = False
         self.stream: Stream | None = None
-        self.response: httpx.Response | None = None
+        self.response: aiohttp.ClientResponse | None = None
         self.size = 0
         self.pending = bytearray()
         self.data: list[bytes] = []
 
-    def start(self, response: httpx.Response) -> None:
+    def start(self, response: aiohttp.ClientResponse) -> None:
         self.response = response
         content_type = response.headers.get("content-type", "")
-        if response.status_code == 200 and "event-stream" in content_type:
+        if response.status == 200 and "event-stream" in content_type:
             self.stream = self.wire.stream()
 
     def add(self, chunk: bytes) -> None:
@@ -122,7 +124,7 @@ class _Reader:
 
     def body(self) -> Any:
         assert self.response is not None
-        status = self.response.status_code
+        status = self.response.status
         if status != 200:
             raise failures.from_status(status, self.response.headers, bytes(self.pending))
         if self.stream is None:
@@ -143,22 +145,20 @@ class _Reader:
                     yield event
 
 
-async def _exchange(route: Route, request: httpx.Request, reader: _Reader, seconds: float) -> None:
+async def _exchange(
+    request: AbstractAsyncContextManager[aiohttp.ClientResponse], reader: _Reader, seconds: float
+) -> None:
+    limit = asyncio.timeout(seconds)
     try:
-        async with asyncio.timeout(seconds):
-            response = await route.transport.handle_async_request(request)
-            try:
-                reader.start(response)
-                assert isinstance(response.stream, AsyncIterable)
-                async for chunk in response.stream:
-                    reader.add(chunk)
-            finally:
-                await response.aclose()
-    except TimeoutError:
-        raise Failure(f"did not finish answering within {seconds:g} s") from None
+        async with limit, request as response:
+            reader.start(response)
+            while chunk := await response.content.readany():
+                reader.add(chunk)
     except Exception as error:
         from retinue.models import transport
 
+        if limit.expired():
+            raise Failure(f"did not finish answering within {seconds:g} s") from None
         if isinstance(error, transport.ERRORS):
             raise transport.failure(error) from None
         raise

@@ -1,28 +1,33 @@
-"""HTTP for model requests. Importing this module imports httpx and aiohttp."""
+"""HTTP for model requests. Importing this module imports aiohttp.
+
+aiohttp is called directly: httpx on top of it adds half as much CPU again to each request.
+"""
 
 from __future__ import annotations
 
 import base64
 import os
+import ssl
 import urllib.request
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from functools import lru_cache
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import aiohttp
-import httpx
-from httpx_aiohttp import AiohttpTransport
+from yarl import URL
 
 from retinue.models.endpoint import public_url
 from retinue.models.failures import Failure
 from retinue.models.providers import Provider
 from retinue.protocol.errors import describe
 
-ERRORS = (httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 _CONNECT_SECONDS = 10
 # Servers commonly drop an idle connection after five seconds. A request that met such a drop
 # could not be told from one that was billed.
-_LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=4)
+_KEEP_ALIVE_SECONDS = 4
 _HEADERS = {
     "content-type": "application/json",
     "accept-encoding": "identity",
@@ -34,32 +39,40 @@ _HEADERS = {
 class Route:
     """All of a request that is the same every time."""
 
-    transport: AiohttpTransport
-    url: httpx.URL
-    headers: httpx.Headers
+    session: aiohttp.ClientSession
+    url: URL
+    headers: dict[str, str]
+    proxy: URL | None
+    tls: ssl.SSLContext | bool
 
-    def request(self, body: bytes, timeout: float, *, stream: bool) -> httpx.Request:
-        # Connecting gives up first, so that a server that cannot be reached costs nothing.
-        extensions = {"timeout": {"connect": min(_CONNECT_SECONDS, timeout * 0.8)}}
-        request = httpx.Request(
-            "POST", self.url, headers=self.headers, content=body, extensions=extensions
-        )
+    def post(
+        self, body: bytes, timeout: float, *, stream: bool
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        headers = self.headers
         if stream and self.url.scheme == "http":
             # llama-server hangs up after a stream without saying so, which would fail the next
             # request. With no TLS, a new connection costs next to nothing.
-            request.headers["connection"] = "close"
-        return request
+            headers = headers | {"connection": "close"}
+        return self.session.post(
+            self.url,
+            data=body,
+            headers=headers,
+            proxy=self.proxy,
+            ssl=self.tls,
+            allow_redirects=False,
+            timeout=_connect_within(timeout),
+        )
 
 
 class Connections:
-    """A pool with no limit for each proxy in use.
-
-    Requests go straight to httpx's transport layer. Its client would add cookies, redirects and
-    a log line with the URL, none of which is wanted here.
-    """
+    """One pool with no limit. It keeps no cookies and follows no redirect."""
 
     def __init__(self) -> None:
-        self._transports: dict[str | None, AiohttpTransport] = {}
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+        )
 
     def route(
         self, provider: Provider, base_url: str, path: str, key: str | None, more: dict[str, str]
@@ -74,31 +87,33 @@ class Connections:
             is_bearer = provider.key_header == "authorization"
             headers[provider.key_header] = f"Bearer {key}" if is_bearer else key
         try:
-            url = httpx.URL(f"{base}{path}?{query}" if query else base + path)
-            return Route(self._transport(_proxy_for(base)), url, httpx.Headers(headers))
-        except (ValueError, OSError, httpx.InvalidURL) as error:
+            url, proxy = URL(f"{base}{path}?{query}" if query else base + path), _proxy_for(base)
+            if proxy and not proxy.startswith(("http://", "https://")):
+                raise ValueError("only http and https proxies are supported")
+            tls = url.scheme != "https" or _trusted_certificates()
+            return Route(self._session, url, headers, URL(proxy) if proxy else None, tls)
+        except (ValueError, OSError) as error:
             cause = f"has an unusable URL, proxy or certificate file: {describe(error)}"
             raise Failure(cause, "rejected", maybe_billed=False) from None
 
     async def aclose(self) -> None:
-        transports, self._transports = self._transports, {}
-        for transport in transports.values():
-            await transport.aclose()
-
-    def _transport(self, proxy: str | None) -> AiohttpTransport:
-        if proxy not in self._transports:
-            if proxy and not proxy.startswith(("http://", "https://")):
-                raise ValueError("only http and https proxies are supported")
-            self._transports[proxy] = AiohttpTransport(
-                limits=_LIMITS, proxy=httpx.Proxy(proxy) if proxy else None
-            )
-        return self._transports[proxy]
+        await self._session.close()
 
 
-def failure(error: BaseException) -> Failure:
-    # httpx-aiohttp calls a dropped line a ConnectError too, so only aiohttp's own error can tell
-    # whether the request was sent.
-    cause = error.__cause__ or error if isinstance(error, httpx.HTTPError) else error
+def _trusted_certificates() -> ssl.SSLContext:
+    """Those of SSL_CERT_FILE or SSL_CERT_DIR, or else certifi's."""
+    import httpx
+
+    return httpx.create_ssl_context()
+
+
+@lru_cache(maxsize=64)
+def _connect_within(timeout: float) -> aiohttp.ClientTimeout:
+    """Connecting gives up first, so that a server that cannot be reached costs nothing."""
+    return aiohttp.ClientTimeout(total=None, connect=min(_CONNECT_SECONDS, timeout * 0.8))
+
+
+def failure(cause: BaseException) -> Failure:
     if isinstance(cause, aiohttp.ClientSSLError):
         return Failure(f"failed the TLS handshake: {cause.os_error}", "rejected", False)
     if isinstance(cause, aiohttp.ClientConnectorError):
