@@ -43,7 +43,8 @@ def measure(
     run = team.run(items, budget=Budget(tokens=tokens, partial=True), runtime=runtime)
     bill, cost = provider.bill(), run.cost
     is_exact = (cost.input_tokens, cost.output_tokens) == (bill.input_tokens, bill.output_tokens)
-    row = [size, bytes_per_token, "1 in 4" if drops else "none", f"{tokens:,}", f"{bill.tokens:,}"]
+    row: list[object] = [size, bytes_per_token, "1 in 4" if drops else "none"]
+    row += [f"{tokens:,}", f"{bill.tokens:,}"]
     row += [f"{bill.tokens / tokens:.0%}", f"{cost.tokens:,}", bill.calls, bill.peak_in_flight]
     return row, 0 < bill.tokens <= cost.tokens <= tokens and (drops or is_exact)
 

@@ -57,6 +57,25 @@ def test_the_worst_failure_fits_in_a_message(runtime, filler, depth):
     assert largest_message(run) <= 2048
 
 
+@pytest.mark.parametrize("filler", ["x", '"'])
+def test_a_failure_with_the_longest_step_id_fits_too(runtime, filler):
+    def calling(inner, letter):
+        async def outer(task, ctx):
+            return await ctx.run(inner, task)
+
+        return role(outer, name=letter * 64, uses=[inner])
+
+    @role(name="𠀀" * 64)
+    def team(task):
+        raise ValueError(filler * 100_000)
+
+    for letter in "𠀁𠀂𠀃𠀄𠀅𠀆":
+        team = calling(team, letter)
+    run = team.run("go", runtime=runtime)
+    assert max(len(message.id) for message in run.messages if message.type == "task") > 60
+    assert largest_message(run) <= 2048
+
+
 def test_packs_plans_and_peers_send_small_messages(provider, model, runtime):
     provider.reset(string_tokens=700, array_items=8)
     lead, worker = (Role(letter * 64, model=model) for letter in "𠀀𠀁")

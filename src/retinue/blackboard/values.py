@@ -26,6 +26,7 @@ MAX_INT_BITS = 14_000
 """JSON readers refuse a number of more than 4,300 digits."""
 
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_NESTING = {dict, *_COLLECTIONS.values()}
 _SCALARS = (
     bytes,
     decimal.Decimal,
@@ -233,15 +234,18 @@ def _measure(value: Any, depth: int, known: dict[tuple[int, int], int]) -> int:
     A collection that appears many times is measured once, so a vast value is refused quickly.
     """
     kind = type(value)
+    if kind is str or kind is bytes:
+        return len(value)
     if kind is int and value.bit_length() > MAX_INT_BITS:
         raise BoardError(f"An integer of more than {MAX_INT_BITS:,} bits cannot be stored.")
-    if kind is not dict and kind not in _COLLECTIONS.values():
-        size = len(value) if kind is str or kind is bytes else 1
-    elif depth >= MAX_NESTING:
+    if kind not in _NESTING:
+        return 1
+    if depth >= MAX_NESTING:
         raise BoardError(f"A value cannot be nested more than {MAX_NESTING} levels deep.")
-    elif (size := known.get((id(value), depth), 0)) == 0:
-        items = (*value, *value.values()) if kind is dict else value
-        size = 1 + len(items) + sum([_measure(item, depth + 1, known) for item in items])
+    if (size := known.get((id(value), depth))) is None:
+        size = 1
+        for item in (*value, *value.values()) if kind is dict else value:
+            size += 1 + (len(item) if type(item) is str else _measure(item, depth + 1, known))
         known[id(value), depth] = size
     if size > MAX_BYTES:
         raise _too_large()

@@ -57,7 +57,7 @@ class RedisStore(Store):
                 await self._client.set("retinue:format", FORMAT_VERSION, nx=True)
         except (redis.RedisError, OSError, TypeError) as error:  # TypeError: an unknown URL option
             raise self._explain(error) from None
-        check_format(found or FORMAT_VERSION, self._where)
+        check_format(str(found or FORMAT_VERSION), self._where)
 
     async def aclose(self) -> None:
         await super().aclose()
