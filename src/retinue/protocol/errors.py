@@ -19,7 +19,7 @@ from retinue.protocol.status import Cause, Status
 if TYPE_CHECKING:
     from retinue.protocol.messages import ContextRef
 
-MAX_REASON_BYTES = 600
+MAX_REASON_BYTES = 560
 
 
 class RetinueError(Exception):

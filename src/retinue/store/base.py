@@ -117,6 +117,10 @@ class Store(ABC):
         outcome: Outcome = await self._enqueue(commit)
         return outcome
 
+    def post(self, commit: Commit) -> None:
+        """Shares the transaction, and so any error, of a commit that follows it at once."""
+        self._enqueue(commit).cancel()
+
     @abstractmethod
     async def open(self) -> None:
         """Checks that the store answers and has a format that this release reads."""

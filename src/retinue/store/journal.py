@@ -66,16 +66,18 @@ class Journal:
         unless: Sequence[str] = (),
     ) -> Outcome:
         notes, self._notes = self._notes, []
-        commit = Commit(self.space, (*notes, *records), holds, settlements, (self._fence, *unless))
+        if notes and (holds or unless):  # other commits may rely on them, even if this one is void
+            self.store.post(Commit(self.space, notes, unless=(self._fence,)))
+        else:
+            records = (*notes, *records)
+        commit = Commit(self.space, records, holds, settlements, (self._fence, *unless))
         try:
             outcome = await self.store.commit(commit)
         except BaseException:
             self._notes[:0] = notes
             raise
-        if outcome is not None:
-            self._notes[:0] = notes
-            if isinstance(outcome, Blocked) and outcome.id == self._fence:
-                raise Superseded
+        if isinstance(outcome, Blocked) and outcome.id == self._fence:
+            raise Superseded
         return outcome
 
     async def first(self, entry: Record, *others: Record) -> str | None:

@@ -20,7 +20,6 @@ from retinue.store.base import (
     Blocked,
     Commit,
     Hold,
-    Outcome,
     Page,
     Short,
     Store,
@@ -84,16 +83,6 @@ class RedisStore(Store):
             )
         return risks
 
-    async def commit(self, commit: Commit) -> Outcome:
-        space, records, holds, settlements, unless = commit
-        bodies = [to_json(hold).decode() for hold in holds]
-        match await self._enqueue(("commit", space, records, bodies, settlements, unless)):
-            case ["blocked", id, body]:
-                return Blocked(id, body)
-            case ["short", hold, claim, spent]:
-                return Short(holds[hold].claims[claim], spent)
-        return None
-
     async def get(self, space: str, ids: Sequence[str]) -> list[str | None]:
         bodies: list[str | None] = await self._enqueue(("get", space, ids))
         return bodies
@@ -126,7 +115,7 @@ class RedisStore(Store):
 
     async def _apply(self, batch: list[Any]) -> list[Any]:
         # Every operation is safe to repeat, so a lost reply is handled by sending it again.
-        payload = to_json(batch)
+        payload = to_json([_encode(each) if type(each) is Commit else each for each in batch])
         while True:
             try:
                 results: list[Any] = await self._script(args=[payload])
@@ -139,7 +128,7 @@ class RedisStore(Store):
                 raise self._explain(error) from None
             else:
                 self._unreachable_since = None
-                return results
+                return list(map(_decode, batch, results))
 
     def _explain(self, error: Exception) -> StoreError:
         cause = str(error).partition(" script: ")[0].rstrip(".")
@@ -161,3 +150,19 @@ def _address(url: str) -> str:
     if is_cut_short or not parts.hostname or not re.fullmatch(r"/?[0-9]*", parts.path):
         raise ValueError
     return f"{parts.hostname}:{parts.port or 6379}"
+
+
+def _encode(commit: Commit) -> tuple[Any, ...]:
+    space, records, holds, settlements, unless = commit
+    return "commit", space, records, [to_json(hold).decode() for hold in holds], settlements, unless
+
+
+def _decode(operation: Any, result: Any) -> Any:
+    if type(operation) is not Commit:
+        return result
+    match result:
+        case ["blocked", id, body]:
+            return Blocked(id, body)
+        case ["short", hold, claim, spent]:
+            return Short(operation.holds[hold].claims[claim], spent)
+    return None

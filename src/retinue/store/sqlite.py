@@ -177,51 +177,69 @@ class SqliteStore(Store):
 
 
 class _Transaction:
-    """A batch of commits. Each balance is read and written once, however many touch it."""
+    """A batch of commits, worked out in memory and then written with one statement a table."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
+        self._now = time.time()
         self._balances: dict[tuple[str, str], list[int]] = {}
+        self._records: dict[tuple[str, str], tuple[str, str, str, str]] = {}
+        self._looked_up: dict[tuple[str, str], str | None] = {}
+        self._opened: dict[str, tuple[str, float, str]] = {}
+        self._closed: set[str] = set()
 
     def apply(self, batch: list[Commit]) -> list[Outcome]:
         outcomes = [self._commit(commit) for commit in batch]
-        if self._balances:
-            self._db.executemany(
-                "INSERT OR REPLACE INTO balances VALUES (?, ?, ?, ?)",
-                [(*scope, *balance) for scope, balance in self._balances.items()],
-            )
+        balances = [(*scope, *balance) for scope, balance in self._balances.items()]
+        for statement, rows in (
+            ("DELETE FROM holds WHERE id = ?", [(id,) for id in self._closed]),
+            ("INSERT INTO holds VALUES (?, ?, ?)", self._opened.values()),
+            ("INSERT OR REPLACE INTO balances VALUES (?, ?, ?, ?)", balances),
+            ("INSERT OR IGNORE INTO records VALUES (NULL, ?, ?, ?, ?)", self._records.values()),
+        ):
+            if rows:
+                self._db.executemany(statement, rows)
         return outcomes
 
     def _commit(self, commit: Commit) -> Outcome:
+        space = commit.space
         for id in commit.unless:
-            if (body := _body(self._db, commit.space, id)) is not None:
+            if (body := self._record(space, id)) is not None:
                 return Blocked(id, body)
-        holds = [hold for hold in commit.holds if self._is_new(hold)]
-        if short := self._shortfall(holds):
-            return short
-        for hold in holds:
-            self._db.execute(
-                "INSERT INTO holds VALUES (?, ?, ?)",
-                (hold.id, time.time() + hold.lease, to_json(hold).decode()),
-            )
-            for claim in hold.claims:
-                self._balance(claim.space, claim.scope)[1] += claim.amount
+        if commit.holds:
+            holds = [
+                hold
+                for hold in commit.holds
+                if self._hold(hold.id) is None and self._record(hold.space, hold.id) is None
+            ]
+            if short := self._shortfall(holds):
+                return short
+            for hold in holds:
+                self._opened[hold.id] = hold.id, self._now + hold.lease, to_json(hold).decode()
+                for claim in hold.claims:
+                    self._balance(claim.space, claim.scope)[1] += claim.amount
         records = list(commit.records)
         for settlement in commit.settlements:
             if self._settle(settlement) and settlement.record:
                 records.append(settlement.record)
-        self._db.executemany(
-            "INSERT OR IGNORE INTO records VALUES (NULL, ?, ?, ?, ?)",
-            [(commit.space, *record) for record in records],
-        )
+        for topic, id, body in records:
+            self._records.setdefault((space, id), (space, topic, id, body))
         return None
 
-    def _is_new(self, hold: Hold) -> bool:
-        return not self._db.execute(
-            "SELECT 1 FROM holds WHERE id = ? "
-            "UNION ALL SELECT 1 FROM records WHERE space = ? AND id = ?",
-            (hold.id, hold.space, hold.id),
-        ).fetchall()
+    def _record(self, space: str, id: str) -> str | None:
+        key = space, id
+        if key not in self._looked_up:
+            self._looked_up[key] = _body(self._db, space, id)
+        stored = self._looked_up[key]
+        return self._records[key][3] if stored is None and key in self._records else stored
+
+    def _hold(self, id: str) -> str | None:
+        if id in self._opened:
+            return self._opened[id][2]
+        if id in self._closed:
+            return None
+        row = self._db.execute("SELECT body FROM holds WHERE id = ?", (id,)).fetchone()
+        return row[0] if row else None
 
     def _shortfall(self, holds: list[Hold]) -> Short | None:
         first = None
@@ -239,12 +257,11 @@ class _Transaction:
         return first
 
     def _settle(self, settlement: Settlement) -> bool:
-        key = (settlement.hold_id,)
-        row = self._db.execute("SELECT body FROM holds WHERE id = ?", key).fetchone()
-        if row is None:
+        if (body := self._hold(settlement.hold_id)) is None:
             return False
-        self._db.execute("DELETE FROM holds WHERE id = ?", key)
-        claims = from_json(row[0])[2]
+        self._opened.pop(settlement.hold_id, None)
+        self._closed.add(settlement.hold_id)
+        claims = from_json(body)[2]
         for (space, scope, amount, *_), charge in zip(claims, settlement.charges, strict=True):
             balance = self._balance(space, scope)
             balance[0] += charge
