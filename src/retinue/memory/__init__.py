@@ -1,0 +1,1 @@
+"""What outlasts a run: conversations, facts and knowledge."""

@@ -1,0 +1,193 @@
+"""The one owner of a Chroma folder, or a client of a Chroma server. Every call blocks."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from retinue.memory.knowledge import Passage, Where, is_server
+from retinue.memory.local_embedder import Vectors, local_embedder
+from retinue.memory.scope import digest
+from retinue.protocol.errors import ConfigError, RetinueError, StoreError, clip, describe
+
+BATCH = 5000
+"""Chroma takes at most 5,461 records in one call."""
+_FIELD = "field."
+"""Keeps the user's metadata apart from ours."""
+
+
+class Shelf(NamedTuple):
+    """A knowledge base, as one user sees it."""
+
+    name: str
+    embedder: str
+    user: str | None
+
+
+class Chroma:
+    """What belongs to users lies in a second collection, which is never read unfiltered."""
+
+    def __init__(self, location: str) -> None:
+        self._location = location
+        self._lock = threading.RLock()
+        self._resources = ExitStack()
+        self._client: Any = None
+        self._collections: dict[str, Any] = {}
+
+    def prepare(self, shelf: Shelf, is_local: bool) -> None:
+        """Does what is slow the first time. A server may be down, so it is not asked."""
+        _require_extra()
+        import chromadb  # noqa: F401
+
+        if not is_server(self._location):
+            with self._reporting():
+                self._collection(shelf, private=False)
+        if is_local:
+            local_embedder(shelf.embedder)
+
+    def embed(self, embedder: str, texts: Sequence[str]) -> Vectors:
+        with self._reporting():
+            return local_embedder(embedder).embed(texts)
+
+    def ids(self, shelf: Shelf, source: str) -> set[str]:
+        with self._reporting():
+            where = {"document": digest(shelf.user, source)}
+            return set(self._own(shelf).get(where=where, include=[])["ids"])
+
+    def put(
+        self, shelf: Shelf, source: str, chunks: dict[str, str], vectors: Vectors, fields: Where
+    ) -> None:
+        metadata: dict[str, Any] = {_FIELD + name: value for name, value in fields.items()}
+        metadata |= {"source": source, "document": digest(shelf.user, source), "at": time.time()}
+        if shelf.user is not None:
+            metadata["user"] = digest(shelf.user)
+        with self._reporting():
+            self._own(shelf).upsert(
+                list(chunks), vectors, [metadata] * len(chunks), list(chunks.values())
+            )
+
+    def remove(self, shelf: Shelf, ids: Sequence[str]) -> None:
+        with self._reporting():
+            for start in range(0, len(ids), BATCH):
+                self._own(shelf).delete(ids=list(ids[start : start + BATCH]))
+
+    def forget(self, shelf: Shelf) -> None:
+        with self._reporting():
+            collection = self._collection(shelf, private=True)
+            found = collection.get(where={"user": digest(shelf.user)}, include=[])
+        self.remove(shelf, found["ids"])
+
+    def nearest(
+        self, shelf: Shelf, vector: Vectors, filters: Sequence[Where], count: int
+    ) -> list[Passage]:
+        """Chroma applies the filters before it looks for neighbours."""
+        conditions = [_condition(*each) for where in filters for each in where.items()]
+        with self._reporting():
+            found = _query(self._collection(shelf, private=False), vector, conditions, count)
+            if shelf.user is not None:
+                conditions.append({"user": digest(shelf.user)})
+                found += _query(self._own(shelf), vector, conditions, count)
+        return found
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _own(self, shelf: Shelf) -> Any:
+        return self._collection(shelf, private=shelf.user is not None)
+
+    def _collection(self, shelf: Shelf, *, private: bool) -> Any:
+        name = f"{shelf.name}.{'users' if private else 'shared'}"
+        if (collection := self._collections.get(name)) is None:
+            with self._lock:
+                self._client = self._client or self._connect()
+                collection = self._collections[name] = self._client.get_or_create_collection(
+                    name,
+                    configuration={"hnsw": {"space": "cosine"}},
+                    metadata={"embedder": shelf.embedder},
+                    embedding_function=None,  # the default downloads a model of its own
+                )
+        if (made_with := (collection.metadata or {}).get("embedder")) != shelf.embedder:
+            raise ConfigError(
+                f"The knowledge base {shelf.name} was embedded with {made_with}, so it cannot be "
+                f"used with {shelf.embedder}. Give it another name, and add its documents again."
+            )
+        return collection
+
+    def _connect(self) -> Any:
+        _require_extra()
+        import chromadb
+        from chromadb.config import Settings
+        from filelock import FileLock, Timeout
+
+        # Without the second setting, a .env file in the working folder could redirect it.
+        settings = Settings(anonymized_telemetry=False, _env_file=None)  # type: ignore[call-arg]
+        if is_server(self._location):
+            url = urlsplit(self._location)
+            port = url.port or (443 if url.scheme == "https" else 80)
+            client: Any = chromadb.HttpClient(self._location, port, settings=settings)
+        else:
+            Path(self._location).mkdir(parents=True, exist_ok=True)
+            lock = FileLock(Path(self._location, "owner.lock"), timeout=1, thread_local=False)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise ConfigError(
+                    f"Another process or Runtime has the knowledge in {self._location} open, and "
+                    "embedded Chroma gives wrong answers when shared. Close the other, or run a "
+                    "Chroma server and give its URL as Knowledge(location=)."
+                ) from None
+            with ExitStack() as held:
+                held.callback(lock.release)
+                client = chromadb.PersistentClient(self._location, settings)
+                self._resources = held.pop_all()
+        self._resources.callback(client.close)
+        return client
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except RetinueError:
+            raise
+        except Exception as error:
+            self._collections.clear()  # a server may come back without them
+            cause = clip(" ".join(describe(error).split()), 300)
+            raise StoreError(f"Chroma at {self._location} failed: {cause}") from None
+
+
+def _require_extra() -> None:
+    if not all(map(find_spec, ("chromadb", "filelock", "huggingface_hub"))):
+        raise ConfigError("Knowledge needs Chroma. Install it with: pip install 'retinue[memory]'")
+
+
+def _condition(name: str, value: Any) -> dict[str, Any]:
+    values = value if isinstance(value, list | tuple) else [value]
+    return _joined("$or", [{_FIELD + name: each} for each in values])
+
+
+def _joined(operator: str, conditions: list[dict[str, Any]]) -> dict[str, Any]:
+    return conditions[0] if len(conditions) == 1 else {operator: conditions}
+
+
+def _query(collection: Any, vector: Vectors, conditions: list[Any], count: int) -> list[Passage]:
+    where = _joined("$and", conditions) if conditions else None
+    found = collection.query(vector, n_results=count, where=where)
+    rows = zip(found["documents"][0], found["metadatas"][0], found["distances"][0], strict=True)
+    return [
+        Passage(
+            text,
+            metadata["source"],
+            1 - distance,
+            datetime.fromtimestamp(metadata["at"], UTC),
+            {k.removeprefix(_FIELD): v for k, v in metadata.items() if k.startswith(_FIELD)},
+        )
+        for text, metadata, distance in rows
+        if metadata  # a passage can be deleted between the search and the fetch
+    ]

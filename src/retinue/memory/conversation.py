@@ -1,0 +1,120 @@
+"""A conversation in the store: its recent turns, and a summary of the rest."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pydantic_core import to_json
+
+from retinue.memory.pins import pins_in
+from retinue.memory.scope import Scope, digest
+from retinue.protocol.errors import clip
+from retinue.store.base import Record, Store
+from retinue.store.journal import parse
+
+CONVERSATION = "conversation/"
+MAX_SAID_BYTES = 64 * 1024
+MAX_PINS = 1000
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One completed run."""
+
+    id: str
+    task: str
+    reply: str
+    pins: tuple[str, ...]
+    expires: float
+
+    @classmethod
+    def of(cls, id: str, task: str, reply: str, lifetime: float) -> Turn:
+        task, reply = clip(task, MAX_SAID_BYTES), clip(reply, MAX_SAID_BYTES)
+        # Only the user's own words are pinned. A number in a reply may be a model's guess.
+        return cls(id, task, reply, pins_in(task), time.time() + lifetime)
+
+
+@dataclass(frozen=True)
+class Summary:
+    id: str
+    text: str
+    pins: tuple[str, ...]
+    replaces: tuple[str, ...]
+    """The ids of the records that it makes needless, which may not have been removed yet."""
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """Both kinds share a topic, so that one read sees them at the same moment."""
+
+    turn: Turn | None = None
+    summary: Summary | None = None
+
+
+@dataclass(frozen=True)
+class Transcript:
+    summary: str = ""
+    turns: Sequence[Turn] = ()
+    """Those that the summary does not cover, oldest first."""
+    older_pins: Sequence[str] = ()
+    needless: Sequence[str] = ()
+    """The ids of all records but `turns`."""
+
+    @property
+    def pins(self) -> list[str]:
+        return list(dict.fromkeys([*self.older_pins, *(p for t in self.turns for p in t.pins)]))
+
+    @property
+    def has_expired(self) -> bool:
+        return not self.turns or self.turns[-1].expires <= time.time()
+
+    def folded(self, id: str, turns: Sequence[Turn], text: str) -> Summary:
+        """The summary that takes the place of this one and of `turns`."""
+        pins = Transcript(turns=turns, older_pins=self.older_pins).pins
+        if len(pins) > MAX_PINS:
+            del pins[MAX_PINS // 2 : -MAX_PINS // 2]
+        return Summary(id, text, tuple(pins), (*self.needless, *(turn.id for turn in turns)))
+
+
+class Log:
+    """One conversation's records."""
+
+    def __init__(self, store: Store, space: str, topic: str) -> None:
+        self.store = store
+        self.space = space
+        self.topic = topic
+
+    @classmethod
+    def of(cls, store: Store, scope: Scope) -> Log:
+        return cls(store, scope.space, CONVERSATION + digest(scope.conversation))
+
+    async def read(self) -> Transcript:
+        transcript = await self._all()
+        return Transcript() if transcript.has_expired else transcript
+
+    async def sweep(self) -> None:
+        """Deletes the conversation if it has expired."""
+        if (transcript := await self._all()).has_expired:
+            await self.remove([*transcript.needless, *(turn.id for turn in transcript.turns)])
+
+    async def remove(self, ids: Sequence[str]) -> None:
+        if ids:
+            await self.store.remove(self.space, self.topic, [f"{self.topic}/{id}" for id in ids])
+
+    def record(self, item: Turn | Summary) -> Record:
+        entry = _Entry(turn=item) if isinstance(item, Turn) else _Entry(summary=item)
+        return Record(self.topic, f"{self.topic}/{item.id}", to_json(entry).decode())
+
+    async def _all(self) -> Transcript:
+        page = await self.store.scan(self.space, self.topic)
+        entries = [parse(_Entry, body) for body in page.bodies]
+        summaries = [each.summary for each in entries if each.summary]
+        turns = [each.turn for each in entries if each.turn]
+        if not summaries:
+            return Transcript(turns=turns)
+        last = summaries[-1]
+        covered = set(last.replaces)
+        needless = [each.id for each in summaries] + [t.id for t in turns if t.id in covered]
+        return Transcript(last.text, [t for t in turns if t.id not in covered], last.pins, needless)

@@ -1,0 +1,90 @@
+"""What is known for certain about a user."""
+
+from __future__ import annotations
+
+import secrets
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from retinue.blackboard.values import Codec
+from retinue.memory.scope import Scope
+from retinue.protocol.checks import require_amount, require_name
+from retinue.protocol.errors import BoardError, ConfigError
+from retinue.store.base import Store
+from retinue.store.journal import parse, record
+
+FACTS = "facts"
+MAX_VALUE_BYTES = 1000
+MAX_SOURCE = 200
+MAX_LIFETIME = 100 * 365 * 86400
+
+
+@dataclass(frozen=True)
+class Fact:
+    key: str
+    value: Any
+    source: str
+    """Who or what confirmed it."""
+    at: datetime
+    expires: datetime | None
+
+    @classmethod
+    def of(cls, key: str, value: Any, source: str, lifetime: float | None) -> Fact:
+        require_name("A fact's key", key)
+        if not (isinstance(source, str) and source.strip() and len(source) <= MAX_SOURCE):
+            raise ConfigError(
+                f"A fact's source says what confirmed it, in {MAX_SOURCE} characters."
+            )
+        try:
+            encoded = Codec().encode(value)
+            is_fit = encoded.shape is None and len(encoded.dump()) <= MAX_VALUE_BYTES
+        except BoardError:
+            is_fit = False
+        if not is_fit:
+            raise ConfigError(f"The fact {key} must be plain JSON of {MAX_VALUE_BYTES:,} bytes.")
+        now = datetime.now(UTC)
+        if lifetime is None:
+            return cls(key, encoded.data, source, now, None)
+        require_amount("A fact's lifetime", lifetime, zero=False)
+        expires = now + timedelta(seconds=min(float(lifetime), MAX_LIFETIME))
+        return cls(key, encoded.data, source, now, expires)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    id: str
+    fact: Fact
+
+
+async def read_facts(store: Store, space: str) -> list[Fact]:
+    """The newest fact under each key, unless it has expired. The oldest comes first."""
+    return [entry.fact for entry in _current(await _entries(store, space))]
+
+
+async def write_fact(store: Store, scope: Scope, fact: Fact) -> None:
+    id = secrets.token_hex(8)
+    await scope.write(store, record(FACTS, id, _Entry(id, fact)))
+    await sweep_facts(store, scope.space)
+
+
+async def sweep_facts(store: Store, space: str, also: str | None = None) -> None:
+    """Deletes the facts that were replaced or have expired, and any with the key `also`."""
+    entries = await _entries(store, space)
+    kept = {entry.id for entry in _current(entries) if entry.fact.key != also}
+    if ids := [f"{FACTS}/{entry.id}" for entry in entries if entry.id not in kept]:
+        await store.remove(space, FACTS, ids)
+
+
+async def _entries(store: Store, space: str) -> list[_Entry]:
+    return [parse(_Entry, body) for body in (await store.scan(space, FACTS)).bodies]
+
+
+def _current(entries: list[_Entry]) -> list[_Entry]:
+    newest, now = {entry.fact.key: entry for entry in entries}, datetime.now(UTC)
+    return [
+        entry
+        for entry in entries
+        if entry is newest[entry.fact.key]
+        and not (entry.fact.expires and entry.fact.expires <= now)
+    ]

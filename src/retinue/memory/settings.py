@@ -1,0 +1,45 @@
+"""Which layers of memory a role sees."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from retinue.memory.knowledge import Knowledge
+from retinue.protocol.checks import require_amount, require_count
+from retinue.protocol.errors import ConfigError
+
+BYTES_PER_TOKEN = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """The layers that enter a role's prompts, and how much room they have."""
+
+    conversation: bool = False
+    """Earlier turns of the run's `conversation=`."""
+    facts: bool = False
+    """What code has confirmed about the run's `user=`."""
+    knowledge: Knowledge | None = None
+    """Searched with each task, and open to code as `ctx.knowledge`."""
+    tokens: int = 2000
+    """The allowance for all layers together, at four bytes a token."""
+    timeout: float = 5
+    """Seconds to wait for a layer before going on without it."""
+    lifetime: float = 30 * 86400
+    """Seconds that a conversation is kept after its last turn."""
+
+    def __post_init__(self) -> None:
+        for name in ("conversation", "facts"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ConfigError(f"Memory.{name} is True or False, not {value!r}.")
+        if not isinstance(self.knowledge, Knowledge | None):
+            raise ConfigError(f"Memory.knowledge takes a Knowledge, not {self.knowledge!r}.")
+        if not (self.conversation or self.facts or self.knowledge):
+            raise ConfigError("Memory needs a layer: conversation=True, facts=True or knowledge=.")
+        require_count("Memory.tokens", self.tokens, least=400)
+        require_amount("Memory.timeout", self.timeout, zero=False)
+        require_amount("Memory.lifetime", self.lifetime, zero=False)
+
+    @property
+    def _bytes(self) -> int:
+        return self.tokens * BYTES_PER_TOKEN

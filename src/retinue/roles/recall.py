@@ -1,0 +1,177 @@
+"""A task's reach into memory. Whatever it reads is journaled first, so a resume sees the same."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pydantic_core import to_json
+
+from retinue.blackboard.values import Value
+from retinue.memory.assembly import LABEL, assemble
+from retinue.memory.conversation import Log, Transcript
+from retinue.memory.facts import Fact, read_facts, sweep_facts, write_fact
+from retinue.memory.knowledge import Add, Passage, Request, Scalar, Search, Where
+from retinue.memory.scope import digest
+from retinue.memory.settings import Memory
+from retinue.protocol.errors import ConfigError, RetinueError, Stop, ToolError
+from retinue.protocol.status import Cause
+from retinue.store.base import Record
+from retinue.store.journal import STEPS, parse, record
+
+if TYPE_CHECKING:
+    from retinue.roles.task import Task
+
+T = TypeVar("T")
+StepFor = Callable[[str, bytes], str]
+
+WARNINGS = "warnings"
+
+
+def warning(text: str) -> Record:
+    """Named by its text, so that a thousand tasks that meet one outage report it once."""
+    return record(WARNINGS, digest(text), text)
+
+
+async def recall(task: Task, memory: Memory, query: str) -> list[tuple[str, Value]]:
+    """The entry for the prompt's context, if there is anything to recall."""
+    store, scope = task.journal.store, task.visit.ticket.scope
+
+    async def layer(name: str, is_wanted: object, read: Callable[[], Awaitable[T]]) -> T | None:
+        if not is_wanted:
+            return None
+        try:
+            return await _within(memory.timeout, read())
+        except ToolError as error:
+            task.journal.note(warning(f"{task.name} went on without {name}: {error}"))
+            return None
+
+    async def read() -> str:
+        facts, transcript, passages = await asyncio.gather(
+            layer("its facts", memory.facts and scope.user, lambda: read_facts(store, scope.space)),
+            layer(
+                "the conversation",
+                memory.conversation and scope.conversation,
+                Log.of(store, scope).read,
+            ),
+            layer(
+                "its knowledge",
+                memory.knowledge,
+                lambda: task.visit.services.consult(task, Search.of(query)),
+            ),
+        )
+        return assemble(memory, query, facts or (), transcript or Transcript(), passages or ())
+
+    text = await _once(task, f"{task.step}:{LABEL}", str, read)
+    return [(LABEL, Value(text))] if text else []
+
+
+class _Layer:
+    def __init__(self, task: Task, step_for: StepFor) -> None:
+        self._task = task
+        self._step_for = step_for
+
+    async def _do(
+        self,
+        action: str,
+        arguments: object,
+        kind: type[T],
+        work: Callable[[], Awaitable[T]],
+    ) -> T:
+        task = self._task
+        seconds = task.role.memory.timeout if task.role.memory else Memory.timeout
+        step = self._step_for(action, to_json(arguments))
+        try:
+            return await _once(task, step, kind, lambda: _within(seconds, work()))
+        except ToolError as error:  # the run says so, even if the role's code hides it
+            text = f"{task.name} could not {action}: {error}"
+            await task.journal.commit(warning(text))
+            raise ToolError(text, code=error.code) from None
+
+
+class Facts(_Layer):
+    """The profile of the run's user. Only code can write to it."""
+
+    def __init__(self, task: Task, step_for: StepFor) -> None:
+        super().__init__(task, step_for)
+        self._store, self._scope = task.journal.store, task.visit.ticket.scope
+        if self._scope.user is None:
+            raise ConfigError("Facts belong to a user. Start the run with user=.")
+
+    async def all(self) -> dict[str, Fact]:
+        facts = await self._do(
+            "read facts", None, list[Fact], lambda: read_facts(self._store, self._scope.space)
+        )
+        return {fact.key: fact for fact in facts}
+
+    async def get(self, key: str, default: Any = None) -> Any:
+        fact = (await self.all()).get(key)
+        return fact.value if fact else default
+
+    async def set(
+        self, key: str, value: Any, *, source: str, lifetime: float | None = None
+    ) -> None:
+        """Replaces the key's fact. `source` says what confirmed it."""
+        fact = Fact.of(key, value, source, lifetime)
+        await self._do(
+            f"write the fact {key}",
+            fact.value,
+            type(None),
+            lambda: write_fact(self._store, self._scope, fact),
+        )
+
+    async def delete(self, key: str) -> None:
+        await self._do(
+            f"delete the fact {key}",
+            None,
+            type(None),
+            lambda: sweep_facts(self._store, self._scope.space, also=key),
+        )
+
+
+class RoleKnowledge(_Layer):
+    """The role's knowledge base, as the run's user sees it."""
+
+    def __init__(self, task: Task, step_for: StepFor) -> None:
+        super().__init__(task, step_for)
+        if not (task.role.memory and task.role.memory.knowledge):
+            raise ConfigError(f"{task.name} has no knowledge. Give it memory=Memory(knowledge=).")
+
+    async def search(self, query: str, *, where: Where | None = None) -> list[Passage]:
+        return await self._consult("search its knowledge", Search.of(query, where), list[Passage])
+
+    async def add(
+        self, documents: Mapping[str, str], *, metadata: Mapping[str, Scalar] | None = None
+    ) -> int:
+        """In a run that has a user, only that user can find them."""
+        return await self._consult("add to its knowledge", Add.of(documents, metadata), int)
+
+    async def _consult(self, action: str, request: Request, kind: type[T]) -> T:
+        task = self._task
+        return await self._do(
+            action, request, kind, lambda: task.visit.services.consult(task, request)
+        )
+
+
+async def _once(task: Task, step: str, kind: type[T], work: Callable[[], Awaitable[T]]) -> T:
+    journal = task.journal
+    if task.replaying:
+        (body,) = await journal.store.get(journal.space, [f"{STEPS}/{step}"])
+        if body is not None:
+            return parse(kind, body)
+    result = await work()
+    await journal.commit(record(STEPS, step, result))
+    return result
+
+
+async def _within(seconds: float, work: Awaitable[T]) -> T:
+    try:
+        async with asyncio.timeout(float(seconds)):
+            return await work
+    except TimeoutError:
+        raise ToolError(f"no answer came within {seconds:g} s.", code="timeout") from None
+    except RetinueError as error:
+        if isinstance(error, Stop) and error.cause not in (Cause.PROVIDER, Cause.ERROR):
+            raise  # the budget, or the end of the run
+        raise ToolError(str(error), code="memory") from None
