@@ -28,7 +28,12 @@ LAYERS = (
 )
 MAY_IMPORT_ANYTHING = {"__init__.py", "events.py", "testing.py"}
 # The convenience methods of teams, previews and runs, such as `team.run()`, live in these.
-MAY_DEFER_IMPORTS = {"roles/team.py", "cost/preview.py", "coordinator/run.py"}
+MAY_DEFER_IMPORTS = {
+    "roles/team.py",
+    "cost/preview.py",
+    "coordinator/run.py",
+    "memory/knowledge.py",
+}
 
 
 def violations(source: Path) -> list[str]:

@@ -15,6 +15,8 @@ if _TYPE_CHECKING:
     from retinue.cost.expect import Expect
     from retinue.cost.preview import Preview
     from retinue.cost.prices import Price
+    from retinue.memory.knowledge import Knowledge
+    from retinue.memory.settings import Memory
     from retinue.models.breaker import Breaker
     from retinue.models.model import Model, Rate
     from retinue.protocol.errors import (
@@ -52,8 +54,10 @@ __all__ = [
     "Failed",
     "FanOut",
     "HttpTools",
+    "Knowledge",
     "Limits",
     "McpTools",
+    "Memory",
     "Message",
     "Model",
     "OnError",
@@ -93,6 +97,8 @@ _MODULES = {
     "cost.expect": "Expect",
     "cost.preview": "Preview",
     "cost.prices": "Price",
+    "memory.knowledge": "Knowledge",
+    "memory.settings": "Memory",
     "models.breaker": "Breaker",
     "models.model": "Model Rate",
     "protocol.errors": "BoardError ConfigError RetinueError RunIncomplete StoreError ToolError",

@@ -20,6 +20,7 @@ from retinue.protocol.errors import ConfigError, Stop, Suspended, ToolError
 from retinue.protocol.messages import ContextRef
 from retinue.protocol.status import Cause
 from retinue.roles.people import Pending, decide, pending_id
+from retinue.roles.recall import Facts, RoleKnowledge
 from retinue.roles.task import Task
 from retinue.roles.team import Team
 from retinue.roles.tool_calls import ToolCall, handled, was_handled
@@ -56,6 +57,18 @@ class Context(Injected):
     @property
     def caller(self) -> Any:
         return deepcopy(self._task.visit.ticket.caller)
+
+    @property
+    def user(self) -> str | None:
+        return self._task.visit.ticket.scope.user
+
+    @property
+    def facts(self) -> Facts:
+        return Facts(self._task, self._step_for)
+
+    @property
+    def knowledge(self) -> RoleKnowledge:
+        return RoleKnowledge(self._task, self._step_for)
 
     @property
     def run_id(self) -> str:

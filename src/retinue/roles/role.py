@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar, Unpack, overloa
 from retinue.blackboard.board import TASK
 from retinue.blackboard.values import Codec
 from retinue.cost.expect import Expect
+from retinue.memory.settings import Memory
 from retinue.models.model import Model
 from retinue.protocol.errors import ConfigError
 from retinue.roles.forms import Output
@@ -34,6 +35,7 @@ class MemberOptions(TypedDict, total=False):
     deps: Deps | None
     limits: Limits
     expect: Expect | None
+    memory: Memory | None
     placement: Placement
 
 
@@ -64,6 +66,7 @@ class Member(Team[OutputT]):
         deps: Deps | None = None,
         limits: Limits = Limits(),
         expect: Expect | None = None,
+        memory: Memory | None = None,
         placement: Placement = Placement(),
     ) -> None:
         super().__init__(name, description, tuple(teams))
@@ -83,6 +86,7 @@ class Member(Team[OutputT]):
         self.deps = deps
         self.limits = _checked(name, "limits", limits, Limits)
         self.expect = None if expect is None else _checked(name, "expect", expect, Expect)
+        self.memory = None if memory is None else _checked(name, "memory", memory, Memory)
         self.placement = _checked(name, "placement", placement, Placement)
         for each in declared_tools(self.tools):
             if each.name in BUILT_IN_TOOLS:
@@ -151,6 +155,10 @@ class FunctionRole(Member[OutputT]):
         options.setdefault("description", inspect.getdoc(function) or "")
         teams = [each for each in used if isinstance(each, Team)]
         super().__init__(name, teams, [e for e in used if not isinstance(e, Team)], **options)
+        if self.memory and (self.memory.conversation or self.memory.facts):
+            raise ConfigError(
+                f"{name} has no prompt, so its memory takes only knowledge=. Use ctx.facts."
+            )
         self.function = function
         given = _parameters(name, function)
         self.takes_context = len(given) == 2

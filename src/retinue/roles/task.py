@@ -14,6 +14,8 @@ from retinue.blackboard.board import Board
 from retinue.cost.budget import Budget
 from retinue.cost.guard import Amount, Guard
 from retinue.cost.history import Tally
+from retinue.memory.knowledge import Request
+from retinue.memory.scope import Scope
 from retinue.models.model import Model
 from retinue.models.scripted import ScriptedModel
 from retinue.protocol.chat import Answer, Prompt
@@ -42,6 +44,7 @@ class Ticket:
     caller: Any
     keys: Mapping[Model, str | None] = field(repr=False)
     streaming: bool
+    scope: Scope = field(default_factory=Scope)
 
 
 class Assignment(NamedTuple):
@@ -69,6 +72,8 @@ class Services(Protocol):
     async def run_team(self, task: Task, index: int, step: str, ref: ContextRef) -> ContextRef: ...
 
     async def run_script(self, task: Task, position: int, prompt: Prompt) -> Answer: ...
+
+    async def consult(self, task: Task, request: Request) -> Any: ...
 
 
 @dataclass

@@ -31,6 +31,10 @@ class ResumeOptions(TypedDict, total=False):
 class _TaskOptions(ResumeOptions, total=False):
     shared: Mapping[str, Any] | None
     """Values that seed read-only namespaces, for roles that name them in `reads`."""
+    user: str | None
+    """Whose memory the run reads and writes."""
+    conversation: str | None
+    """Makes the run a turn of one of the user's conversations."""
 
 
 class PreviewOptions(_TaskOptions, total=False):

@@ -97,7 +97,8 @@ class ToolCall:
 
     @property
     def cache_scope(self) -> str:
-        return to_json(self._task.visit.ticket.caller).decode()
+        ticket = self._task.visit.ticket
+        return to_json([ticket.caller, ticket.scope.user]).decode()
 
     async def attempt(
         self, tool: Tool, arguments: dict[str, Any], run: Callable[[object], Awaitable[Any]]

@@ -21,6 +21,7 @@ from retinue.roles.context import Context, context_maker
 from retinue.roles.forms import Interim
 from retinue.roles.loop import ModelLoop
 from retinue.roles.prompts import label_of
+from retinue.roles.recall import recall
 from retinue.roles.role import FunctionRole, Role
 from retinue.roles.task import Task
 from retinue.roles.tool_calls import EFFECTS, SideEffect, ToolCall
@@ -154,6 +155,8 @@ async def _converse(task: Task, role: Role[Any], items: list[Value]) -> Any:
     labelled += task.attached.items()
     values = await task.access._open([ref for _, ref in labelled]) if labelled else []
     context = [(label, value) for (label, _), value in zip(labelled, values, strict=True)]
+    if role.memory:
+        context += await recall(task, role.memory, items[0].text)
     tools = (
         await task.resident.toolbox.offered(items[0].text, role.limits.tools) if role.tools else ()
     )
