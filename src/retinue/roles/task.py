@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -22,6 +20,7 @@ from retinue.protocol.chat import Answer, Prompt
 from retinue.protocol.errors import clip
 from retinue.protocol.events import Event, Token
 from retinue.protocol.messages import ContextRef, Message
+from retinue.roles.clock import Clock
 from retinue.roles.forms import Duty
 from retinue.store.journal import Journal
 from retinue.tools.tool import Tool
@@ -105,28 +104,13 @@ class Task:
         self.trajectory: list[str] = []
         self.best_answer: list[Any] = []
         """Holds one value once there is one, since None is an answer too."""
-        self.clock = asyncio.timeout(self.role.limits.seconds)
-        self._waiters = 0
-        self._time_left = 0.0
+        self.clock = Clock(self.role.limits.seconds)
 
     def trace(self, line: str) -> None:
         self.trajectory.append(clip(line, MAX_TRAJECTORY_LINE))
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        now = asyncio.get_running_loop().time
-        if (due := self.clock.when()) is not None and not self.clock.expired():
-            self._time_left = due - now()
-            self.clock.reschedule(None)
-        self._waiters += 1
-        began = now()
-        try:
-            yield
-        finally:
-            self._waiters -= 1
-            self.tally.seconds -= now() - began
-            if not self._waiters and self.clock.when() is None:
-                self.clock.reschedule(now() + self._time_left)
+    def waiting(self) -> Clock:
+        return self.clock
 
     async def send(
         self, model: Model, prompt: Prompt, request_id: str, on_sent: Callable[[], None]

@@ -59,7 +59,6 @@ async def handle(task: Task) -> Message:
         return earlier
     inside_a_role.set(True)
     journal.note(record(MESSAGES, message.id, message))
-    started = time.monotonic()
     try:
         if message.deadline and time.time() > message.deadline + CLOCK_SKEW:
             raise Stop(Cause.TIME, f"The message to {task.name} expired before it was delivered.")
@@ -71,7 +70,7 @@ async def handle(task: Task) -> Message:
         reply = await _fail(task, Stop(Cause.CANCELLED, f"{task.name} was cancelled."))
     except BaseException as error:  # user code may raise anything, even SystemExit
         reply = await _fail(task, _as_stop(task, error))
-    task.tally.seconds += time.monotonic() - started
+    task.tally.seconds = task.clock.counted
     return reply
 
 
