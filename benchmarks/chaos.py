@@ -120,17 +120,21 @@ class Chaos:
 
     def run(self, log):
         calm = {team: self._carry_out(team, 1.0, disturb=False) for team in TASKS}
+        for each in calm.values():
+            if each.report["status"] != "completed":
+                raise RuntimeError(f"An undisturbed run did not finish: {each.report['reason']}")
         # Counted before any kill, because a node that is restarted gets a new id.
         self.findings.most_nodes = max(len(each.report["nodes"]) for each in calm.values())
         for team in itertools.cycle(TASKS):
             if not self._victims:
-                return self.findings
+                break
             # Tight, so that the guard has to refuse once unconfirmed calls have been charged.
             result = self._carry_out(team, 1.5 * dollars(calm[team].bill), disturb=True)
             self._compare(result, calm[team])
             found = self.findings
             found.runs[team] += 1
             log(f"{team}: {dict(found.kills)} {dict(found.counts)} {found.violations}")
+        return self.findings
 
     def _carry_out(self, team, allowance, *, disturb):
         """Runs a team to its end, adding `allowance` to the budget whenever it runs out."""
@@ -147,8 +151,8 @@ class Chaos:
                     driver.send(order)
             report, bill = driver.reports.get(timeout=PATIENCE), self._provider.bill()
             self._require(dollars(bill) <= order["usd"] + ROUNDING, id, "passed its budget")
-            if report is None:  # Ray ends a driver whose node has died
-                self.findings.counts["drivers lost with a node"] += 1
+            if report is None:  # it found Redis down as it started, for example
+                self.findings.counts["drivers that exited by themselves"] += 1
                 driver.restart()
             elif report["status"] == "over_budget":
                 self.findings.counts["budgets raised"] += 1

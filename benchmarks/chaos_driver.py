@@ -42,7 +42,8 @@ def book(item: str, ctx: Context) -> str:
 
 @role(placement=Placement(resources={"head": 0.01}))
 async def chair(task: str, ctx: Context) -> object:
-    if len(ctx.attached) < 8:
+    """Sends the task to the desk, then the desk's answer, and gives the second answer."""
+    if len(ctx.attached) < 3:
         return {"messages": [{"to": "desk", "content": task}]}
     return task
 

@@ -24,7 +24,7 @@ def warm(local_ray, tmp_path_factory):
 def test_a_file_loaded_by_path_and_then_edited(warm, provider, tmp_path, monkeypatch):
     provider.reset(tool_rounds=1)
     load_by_path(tmp_path / "my_team.py", monkeypatch).check(provider.url, warm)
-    edited = SOURCE.replace("!", "?!")
+    edited = SOURCE.replace('!"', '?!"')
     load_by_path(tmp_path / "my_team.py", monkeypatch, edited).check(provider.url, warm)
 
 
@@ -32,7 +32,7 @@ def test_a_notebook_whose_cells_run_again(warm, provider, monkeypatch):
     provider.reset(tool_rounds=1)
     notebook = types.ModuleType("__main__")
     monkeypatch.setitem(sys.modules, "__main__", notebook)
-    for source in (SOURCE, SOURCE.replace("!", "?")):
+    for source in (SOURCE, SOURCE.replace('!"', '?"')):
         exec(compile(source, "<cell>", "exec"), vars(notebook))
         notebook.check(provider.url, warm)
 

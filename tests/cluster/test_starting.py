@@ -1,10 +1,10 @@
 """Starting Ray stays on this machine, and failing to join a cluster is explained."""
 
 import ipaddress
+import json
 import os
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -17,7 +17,7 @@ from tests.durability.support import ROOT, python
 from tests.support.cluster import in_own_network
 
 SCRIPT = f"""{SOURCE}
-import sys
+import json, psutil
 import ray  # before Retinue has had a say in its settings
 from retinue import Runtime
 from tests.support import provider
@@ -25,13 +25,14 @@ from tests.support import provider
 with provider.start() as stand_in, Runtime(store="store") as runtime:
     stand_in.reset(tool_rounds=1)
     check(stand_in.url, runtime)
-    print("ready", flush=True)
+    sockets = [(each.status, each.laddr, each.raddr) for each in psutil.net_connections()]
+    print(json.dumps(sockets), flush=True)
     input()
 """
 
 
 def is_loopback(address):
-    ip = ipaddress.ip_address(address.ip)
+    ip = ipaddress.ip_address(address[0])
     return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
 
 
@@ -54,20 +55,16 @@ def test_a_script_starts_a_ray_that_stays_on_loopback(tmp_path):
         stderr=subprocess.PIPE,
         text=True,
     ) as script:
-        assert script.stdout.readline() == "ready\n", script.stderr.read()
+        sockets = json.loads(script.stdout.readline() or pytest.fail(script.stderr.read()))
         family = psutil.Process(script.pid).children(recursive=True)
-        sockets = psutil.Process(script.pid).net_connections()
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                sockets += process.net_connections()
         server = next(process for process in family if process.name() == "gcs_server")
         private = Path(server.environ()["HOME"])
         bootstrap = (private / "ray_bootstrap_config.yaml").read_text()
         strays = packets_with_no_route(script.pid)
         output, errors = script.communicate("\n")
 
-    assert sum(each.status == "LISTEN" for each in sockets) >= 4
-    assert [s for s in sockets if not all(is_loopback(a) for a in (s.laddr, s.raddr) if a)] == []
+    assert sum(status == "LISTEN" for status, *_ in sockets) >= 4
+    assert [s for s in sockets if not all(is_loopback(a) for a in s[1:] if a)] == []
     assert (strays, bootstrap) == (0, "provider: {type: local}\n")
     assert (script.returncode, output, errors) == (0, "", "")
     assert list(home.iterdir()) == []

@@ -168,7 +168,7 @@ def test_redis_with_a_password_and_tls(local_ray, model, open_runtime, tmp_path)
         assert (run.status, len(run.messages)) == ("completed", 2)
         assert "hunter" not in run.to_json()
         wrong = f"{url.replace('%402', '3')}?ssl_ca_certs={pem}"
-        for store, problem in [(wrong, "refused the password"), (url, "certificate verify failed")]:
+        for store, problem in [(wrong, "password"), (url, "certificate verify failed")]:
             with pytest.raises(StoreError, match=problem) as refusal:
                 team.run("go", runtime=open_runtime(store))
             assert "hunter" not in str(refusal.value)

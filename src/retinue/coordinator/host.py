@@ -28,6 +28,7 @@ from retinue.roles.task import Assignment, Isolation, Task, Ticket, Visit
 from retinue.roles.work import handle, reply_to
 from retinue.store.base import Store
 from retinue.store.journal import Journal
+from retinue.tools.failures import without_secrets
 
 logger = logging.getLogger("retinue")
 
@@ -202,7 +203,7 @@ class Host:
         except Exception as error:
             known = error if isinstance(error, RetinueError) else None
             refusal = known or ConfigError(
-                f"A role could not be loaded in its actor: {describe(error)}"
+                f"A role could not be loaded in its actor: {without_secrets(describe(error))}"
             )
             self.send(Defined(digest, refusal, self.id, os.getpid()))
             return
@@ -213,7 +214,9 @@ class Host:
         try:
             await resident.aclose()
         except Exception as error:
-            logger.warning("Closing the deps of %s failed: %s", role.name, describe(error))
+            logger.warning(
+                "Closing the deps of %s failed: %s", role.name, without_secrets(describe(error))
+            )
 
 
 class _Guest:

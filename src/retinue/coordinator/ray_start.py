@@ -26,6 +26,8 @@ LOCAL = "local"
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Ray warns once it has four times this many workers, and by default it is the number of cores.
+_MANY_ACTORS = {"RAY_worker_maximum_startup_concurrency": "32"}
 _OBJECT_STORE_BYTES = 256 * 2**20
 
 
@@ -86,6 +88,7 @@ def _connect(address: str) -> None:
         options |= {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
         # Packages installed with `pip --user` are found through the real home.
         variables |= _LOOPBACK | {"HOME": _private_home(), "PYTHONUSERBASE": site.getuserbase()}
+        variables |= _MANY_ACTORS
     elif address != "auto":
         _check_reachable(address)
     with _environment(variables):
@@ -97,12 +100,26 @@ def _connect(address: str) -> None:
         ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(  # type: ignore[no-untyped-call]
             *_LOOPBACK, sys.platform not in ("darwin", "win32")
         )
+        if address == LOCAL:
+            options["job_config"] = _with_the_drivers_path()
         try:
             ray.init(**options)
         except Exception as error:
             ray.shutdown()
             action = "start Ray" if address == LOCAL else f"join the Ray cluster at {address}"
             raise ConfigError(f"Cannot {action}: {clip(describe(error), 400)}") from None
+
+
+def _with_the_drivers_path() -> Any:
+    """Ray puts the working folder first on actors' path, where a `redis.py` would break them."""
+    from ray.job_config import JobConfig
+
+    class SamePath(JobConfig):
+        def _serialize(self) -> Any:
+            self._py_driver_sys_path = [os.path.abspath(each) for each in reversed(sys.path)]
+            return super()._serialize()  # type: ignore[no-untyped-call]
+
+    return SamePath()
 
 
 def _check_reachable(address: str) -> None:

@@ -9,6 +9,7 @@ import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -29,7 +30,7 @@ from retinue.cost.money import to_usd
 from retinue.cost.preview import Preview
 from retinue.models.model import Model
 from retinue.protocol.checks import require_amount, require_count
-from retinue.protocol.errors import ConfigError
+from retinue.protocol.errors import ConfigError, StoreError
 from retinue.protocol.events import Event
 from retinue.roles.team import Team
 from retinue.roles.work import inside_a_role
@@ -218,7 +219,7 @@ class Runtime:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
                 self._thread = threading.Thread(
-                    target=self._loop.run_forever, name="retinue", daemon=True
+                    target=_serve, args=(self._loop,), name="retinue", daemon=True
                 )
                 self._thread.start()
                 atexit.register(self.close)
@@ -237,8 +238,9 @@ class Runtime:
                 if self._ray
                 else LocalFleet(store)
             )
-            for risk in await store.risks():
-                logger.warning(risk)
+            with suppress(StoreError):  # advice is no reason to fail; the run waits out an outage
+                for risk in await store.risks():
+                    logger.warning(risk)
         return self._fleet
 
     def _close_before_ray(self) -> None:
@@ -265,6 +267,13 @@ _NOT_FROM_A_ROLE = (
     "A role or a tool cannot start a run of its own, which would escape the budget. "
     "Use `await ctx.run(team, task)` in a function role."
 )
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    # asyncio lets these two out of the loop as well as into the task of user code that raised them.
+    while True:
+        with suppress(SystemExit, KeyboardInterrupt):
+            return loop.run_forever()
 
 
 def choose_runtime(given: Runtime | None) -> Runtime:
