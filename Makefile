@@ -11,7 +11,7 @@ test: $(INSTALLED)
 	$(BIN)/python -m pytest $(ARGS)
 
 quick: $(INSTALLED)
-	$(BIN)/python -m scripts.services redis-server
+	$(BIN)/python -m scripts.services redis-server embedder
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)
 
 lint: $(INSTALLED)

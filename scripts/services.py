@@ -1,4 +1,4 @@
-"""Real Redis and model servers on loopback, and a browser, for the length of a `with` block.
+"""Real Redis, Chroma and model servers on loopback, and a browser, for the length of a `with` block.
 
 `python -m scripts.services [NAME...]` downloads what they need ahead of time.
 """
@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -128,9 +129,20 @@ def llama_server(
     url = f"http://{HOST}:{port}/v1"
     with (
         tempfile.TemporaryDirectory(prefix="retinue-llama-") as scratch,
-        _running(Server(command, url, port, Path(scratch, "log"), _llama_is_ready)) as server,
+        _running(Server(command, url, port, Path(scratch, "log"), _answers)) as server,
     ):
         yield server
+
+
+@contextmanager
+def chroma_server() -> Iterator[Server]:
+    port = free_port()
+    with tempfile.TemporaryDirectory(prefix="retinue-chroma-") as scratch:
+        command = [str(Path(sys.executable).with_name("chroma")), "run", "--path", scratch]
+        command += ["--host", HOST, "--port", str(port)]
+        url, is_ready = f"http://{HOST}:{port}", partial(_answers, path="/api/v2/heartbeat")
+        with _running(Server(command, url, port, Path(scratch, "log"), is_ready)) as server:
+            yield server
 
 
 @contextmanager
@@ -157,10 +169,10 @@ def _redis_is_ready(server: Server) -> bool:
     return b"Ready to accept connections" in server.log.read_bytes()
 
 
-def _llama_is_ready(server: Server) -> bool:
+def _answers(server: Server, path: str = "/health") -> bool:
     try:
         with closing(http.client.HTTPConnection(HOST, server.port, timeout=5)) as connection:
-            connection.request("GET", "/health")
+            connection.request("GET", path)
             return connection.getresponse().status == 200
     except (OSError, http.client.HTTPException):
         return False
@@ -169,12 +181,17 @@ def _llama_is_ready(server: Server) -> bool:
 def main(names: list[str]) -> None:
     from scripts.weights import SIZES, model_file
 
-    known = ["chromium", *CONDA_SPECS, *SIZES]
+    known = ["chromium", "embedder", *CONDA_SPECS, *SIZES]
     if unknown := [name for name in names if name not in known]:
         sys.exit(f"Cannot fetch {', '.join(unknown)}. Choose from {', '.join(known)}.")
     for name in names or known:
         if name == "chromium":
             print(chromium())
+        elif name == "embedder":
+            from retinue.memory.knowledge import MINILM
+            from retinue.memory.local_embedder import model_files
+
+            print(*model_files(MINILM), sep="\n")
         else:
             print(model_file(name) if name in SIZES else program(name))
 

@@ -11,9 +11,9 @@ import retinue
 
 EXPORTS = """
 Account BoardError Breaker Budget Cause ConfigError Context ContextRef Cost Effect Exits Expect
-Failed FanOut HttpTools Limits McpTools Message Model OnError Partial Peers Pipeline Placement
-Preview Price Rate RetinueError Role Run RunIncomplete Runtime Status StoreError Supervisor Team
-Tool ToolError ask_user events role tool
+Failed FanOut HttpTools Knowledge Limits McpTools Memory Message Model OnError Partial Peers
+Pipeline Placement Preview Price Rate RetinueError Role Run RunIncomplete Runtime Status
+StoreError Supervisor Team Tool ToolError ask_user events role tool
 """
 
 IMPORT_EVERYTHING = """

@@ -37,8 +37,7 @@ class EmbeddingClient:
             route = self._connections.route(provider, url, "/embeddings", key, {})
             reader = _Reader(wire_for(model.name, model.identity), None)
             on_sent()
-            request = route.request(body, model.timeout, stream=False)
-            await _exchange(route, request, reader, model.timeout)
+            await _exchange(route.post(body, model.timeout, stream=False), reader, model.timeout)
             return _reading(_read, reader.body(), len(texts))
         except Failure as failure:
             raise _model_error(failure, model, url, key) from None
