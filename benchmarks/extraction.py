@@ -24,6 +24,16 @@ PILOT = 5
 LEAST_RIGHT = 0.85
 MOST_ERROR = 0.10
 
+INSTRUCTIONS = """\
+Copy what follows "Title:", "Status:" and "Type:" in the document's header, letter for letter, \
+with the same capitals. Ignore the text below the header. For example:
+
+Title: Rules for naming a branch
+Status: Under Review
+Type: House Style
+
+{"title": "Rules for naming a branch", "status": "Under Review", "type": "House Style"}"""
+
 
 class Header(BaseModel):
     title: str
@@ -43,7 +53,7 @@ def make_team(url: str) -> FanOut:
     reader = Role(
         "reader",
         model=model,
-        instructions="Copy the values of the document's Title, Status and Type lines exactly.",
+        instructions=INSTRUCTIONS,
         output=Header,
         limits=Limits(output_tokens=96),
     )

@@ -75,7 +75,7 @@ def watch(events: Iterable[Event | Run[list[Entry]]], preview: Preview) -> Run[l
 
 def show_audit(entries: list[Entry]) -> None:
     grid = table("package", "declared licence", "copyright")
-    grid.columns[0].max_width = grid.columns[1].max_width = 18
+    grid.columns[1].max_width = 18
     for entry in entries:
         names = [*map(plain, entry.holders), *(plain(f"* {n}", "yellow") for n in entry.unread)]
         holders = Text("; ").join(names) or plain("-", "dim")
