@@ -104,6 +104,7 @@ class Cluster:
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": report_url,
+            "RAY_worker_niceness": "0",  # by default 15, which starves actors on a busy machine
             "RAY_health_check_initial_delay_ms": "1000",
             "RAY_health_check_period_ms": "500",
         }

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from retinue.coordinator import host
+from retinue.coordinator.containment import contain_exits
 from retinue.coordinator.host import Host
 from retinue.coordinator.isolation import IsolatedTools
 from retinue.coordinator.shipping import ship
@@ -101,6 +102,7 @@ class RoleActor:
             except RetinueError as error:
                 self._send(host.Defined(item.digest, error, "", os.getpid()))
                 return
+            contain_exits()
             self._host = Host(store, self._send, partial(ship, same_machine=True), self._isolated)
         if self._host:
             self._host.receive(item)

@@ -97,9 +97,9 @@ def _connect(address: str) -> None:
 
         # These were read from the environment when Ray was imported, perhaps by someone else.
         ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-        ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(  # type: ignore[no-untyped-call]
-            *_LOOPBACK, sys.platform not in ("darwin", "win32")
-        )
+        by_default = "0" if sys.platform in ("darwin", "win32") else "1"
+        wanted = os.environ.get(ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, by_default)
+        ray_constants.ENABLE_RAY_CLUSTER = wanted.lower() in ("1", "true")
         if address == LOCAL:
             options["job_config"] = _with_the_drivers_path()
         try:
@@ -117,7 +117,7 @@ def _with_the_drivers_path() -> Any:
     class SamePath(JobConfig):
         def _serialize(self) -> Any:
             self._py_driver_sys_path = [os.path.abspath(each) for each in reversed(sys.path)]
-            return super()._serialize()  # type: ignore[no-untyped-call]
+            return super()._serialize()
 
     return SamePath()
 

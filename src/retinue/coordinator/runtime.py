@@ -19,6 +19,7 @@ from retinue.blackboard.values import Codec
 from retinue.coordinator import archive
 from retinue.coordinator.archive import RunSummary
 from retinue.coordinator.cast import Cast
+from retinue.coordinator.containment import contain_exits
 from retinue.coordinator.fleet import Fleet, LocalFleet, RayFleet
 from retinue.coordinator.launch import Choice, Launch, Order
 from retinue.coordinator.previewing import make_estimator, make_preview
@@ -218,8 +219,9 @@ class Runtime:
                 raise ConfigError("This Runtime is closed.")
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
+                self._loop.call_soon(contain_exits)
                 self._thread = threading.Thread(
-                    target=_serve, args=(self._loop,), name="retinue", daemon=True
+                    target=self._loop.run_forever, name="retinue", daemon=True
                 )
                 self._thread.start()
                 atexit.register(self.close)
@@ -267,13 +269,6 @@ _NOT_FROM_A_ROLE = (
     "A role or a tool cannot start a run of its own, which would escape the budget. "
     "Use `await ctx.run(team, task)` in a function role."
 )
-
-
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    # asyncio lets these two out of the loop as well as into the task of user code that raised them.
-    while True:
-        with suppress(SystemExit, KeyboardInterrupt):
-            return loop.run_forever()
 
 
 def choose_runtime(given: Runtime | None) -> Runtime:
