@@ -138,7 +138,7 @@ def _look_up(provider: str, name: str, today: date) -> Listing:
     }
     tiers = tuple(_dearest(prices, above) for above in sorted(starts | {0}))
     # A zero mostly means that the model is billed by something other than text tokens.
-    by_token = (tiers[0].input and tiers[0].output) or name.endswith(":free")
+    by_token = (tiers[0].input and (tiers[0].output or "embed" in name)) or name.endswith(":free")
     if not by_token or any(price.requests_kcount for price in prices):
         return Listing(None, model.context_window)
     return Listing(Tariff(tiers, _source()), model.context_window)
