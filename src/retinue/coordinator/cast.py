@@ -15,8 +15,10 @@ from retinue.coordinator.pipeline import Pipeline
 from retinue.cost.budget import Budget
 from retinue.cost.history import Subject
 from retinue.models.caller import Route
+from retinue.models.memo import by_identity
 from retinue.models.model import Model
 from retinue.models.scripted import ScriptedModel
+from retinue.protocol.chat import JsonSchema
 from retinue.protocol.checks import require_name
 from retinue.protocol.errors import ConfigError
 from retinue.roles.forms import Duty, Output
@@ -41,6 +43,12 @@ class Cast:
             name
             for name, routes in self.routes.items()
             if any(isinstance(route.model, ScriptedModel) for route in routes)
+        }
+        # What a function did with a script's answers says nothing of a real run either.
+        self.scripted |= {
+            name
+            for name, role in self.roles.items()
+            if self.scripted and any(each.name in self.scripted for each in role._walk())
         }
         self._subjects: dict[tuple[int, str], Subject] = {}
 
@@ -91,7 +99,7 @@ class Cast:
             return Subject(topic, _digest(code.co_code.hex()) if code else "")
         assert isinstance(role, Role)
         tools = [tool.name for tool in declared_tools(role.tools)]
-        contract = _digest([duty.name, Output.of(role.output).schema, tools])
+        contract = _digest([duty.name, _schema_of(role.output), tools])
         return Subject(topic, contract, _digest(role.instructions))
 
     def _model_name(self, team: Team) -> str:
@@ -123,6 +131,11 @@ def _routes(own: Model, swap: Model | None) -> tuple[Route, ...]:
         facts = replace(routes[0].facts, tariff=own.resolved().tariff)
         return (Route(swap, facts), *routes[1:])
     return routes
+
+
+@by_identity
+def _schema_of(output: Any) -> JsonSchema:
+    return Output.of(output).schema
 
 
 def _digest(value: object) -> str:

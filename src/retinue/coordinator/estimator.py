@@ -5,38 +5,34 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from retinue.coordinator.cast import Cast
+from retinue.coordinator.functions import FunctionSizing
 from retinue.coordinator.outlook import Outlook
 from retinue.coordinator.topology import Topology
-from retinue.cost import workload
-from retinue.cost.estimate import (
-    SECONDS,
-    Estimate,
-    Figures,
-    Quantity,
-    Size,
-    Spend,
-    in_sequence,
-    mean,
-    shuffle,
-)
+from retinue.cost.estimate import Estimate, Size, Spend, mean, shuffle
 from retinue.cost.forecast import SCENARIOS, Samples
-from retinue.cost.history import History
-from retinue.cost.money import NANOS_PER_USD
-from retinue.cost.workload import Columns, relevant_lessons
+from retinue.cost.history import History, Lesson
+from retinue.cost.learning import Columns, relevant_lessons
+from retinue.cost.workload import Workload
+from retinue.roles import prompts
+from retinue.roles.footprint import Footprint
 from retinue.roles.forms import Duty
-from retinue.roles.resident import THREADS_PER_ROLE
 from retinue.roles.role import FunctionRole, Member, Role
-from retinue.roles.sizing import GRACE_SECONDS, Sizing
+from retinue.roles.sizing import Context, Sizing, bounds_of
 from retinue.roles.team import Team
-from retinue.tools.toolbox import declared_tools
+
+Shapes = Callable[[str], Samples]
+_BYTES_AROUND_AN_ENTRY = 32
 
 
 class Estimator:
+    """Serves one preview, or one run with all its decisions."""
+
     def __init__(
         self, cast: Cast, history: History, seeded: Mapping[str, Size], premium: float
     ) -> None:
@@ -46,151 +42,95 @@ class Estimator:
         self.seeded = seeded
         self._history = history
         self._sizings: dict[tuple[str, Duty], Sizing] = {}
+        self._workloads: dict[tuple[str, str], Workload] = {}
+        self._functions: dict[str, FunctionSizing] = {}
+        self._shapes: dict[Team, Shapes | None] = {}
 
     def estimate(self, team: Team, size: Size, outlook: Outlook, duty: Duty = Duty()) -> Estimate:
-        if isinstance(team, Topology):
-            return team._estimate(self, size, outlook)
+        if isinstance(team, Role):
+            return self.sizing(team, duty).estimate(size, self.context(team, outlook, size))
         if isinstance(team, FunctionRole):
-            return self._function(team, size, outlook)
-        assert isinstance(team, Role)
-        return self.sizing(team, duty).estimate(size, self.context(team, outlook))
+            return self._function(team).estimate(self, size, outlook)
+        assert isinstance(team, Topology)
+        estimate = team._estimate(self, size, outlook)
+        if not self.cast.has_shapes(team):
+            return estimate
+        # Its members' turns are not counted one by one, so neither is what they leave to read.
+        roles = {n: spend._replace(result_ceiling=math.inf) for n, spend in estimate.roles.items()}
+        return replace(estimate, roles=roles)
 
     def sizing(self, role: Role[Any], duty: Duty) -> Sizing:
-        key = role.name, duty
-        if key not in self._sizings:
-            subject = self.cast.subject(role, duty)
-            lessons = () if role.name in self.cast.scripted else self._history.of(subject.topic)
+        if (sizing := self._sizings.get((role.name, duty))) is None:
             routes = self.cast.routes[role.name]
-            learned = next(
-                (
-                    s.workload
-                    for (n, d), s in self._sizings.items()
-                    if (n, d.name) == (role.name, duty.name)
-                ),
-                None,
+            footprint = self._history.remembered(
+                (role, duty),
+                lambda: Footprint(role, duty, routes),
+                basis=(routes, role.instructions, role.limits),
             )
             seed = list(self.cast.roles).index(role.name) + len(duty.name)
-            self._sizings[key] = Sizing(role, duty, routes, learned or (subject, lessons), seed)
-            self.bases.setdefault(role.name, self._sizings[key].workload.basis)
-        return self._sizings[key]
+            sizing = Sizing(footprint, self._workload(footprint, duty), seed)
+            self._sizings[role.name, duty] = sizing
+        return sizing
 
-    def context(self, role: Member[Any], outlook: Outlook) -> list[tuple[str, Size]]:
+    def context(self, role: Member[Any], outlook: Outlook, task: Size) -> Context:
+        """What the role is shown beside its task, which is not shown twice."""
         read = [
-            (name, self.seeded.get(name) or self._written(name, outlook)) for name in role.reads
+            (name, self.seeded.get(name) or self._written(name, outlook, task))
+            for name in role.reads
         ]
-        return [*read, *outlook.attached]
+        return [*((name, size) for name, size in read if size is not task), *outlook.attached]
 
-    def shapes(self, team: Team) -> Callable[[str], Samples] | None:
+    def shapes(self, team: Team) -> Shapes | None:
         """For each thing that the team has counted in past runs, scenarios of the count."""
-        subject = self.cast.shape_subject(team)
-        lessons, _ = relevant_lessons(subject, self._history.of(subject.topic))
-        rows = [row for lesson in lessons for row in lesson.rows]
-        if not rows or self.cast.scripted:
-            return None
-        chosen = shuffle(8) * len(rows) // SCENARIOS
-        return lambda name: np.array([row.get(name, 0) for row in rows], dtype=float)[chosen]
+        if team not in self._shapes:
+            subject = self.cast.shape_subject(team)
+            lessons, _ = relevant_lessons(subject, self._history.of(subject))
+            rows = [row for lesson in lessons for row in lesson.rows]
+            self._shapes[team] = _scenarios_of(rows) if rows and not self.cast.scripted else None
+        return self._shapes[team]
 
-    def _written(self, name: str, outlook: Outlook) -> Size:
+    def _lessons(self, role: Member[Any], duty: Duty = Duty()) -> tuple[Lesson, ...]:
+        is_scripted = role.name in self.cast.scripted
+        return () if is_scripted else self._history.of(self.cast.subject(role, duty))
+
+    def _workload(self, footprint: Footprint, duty: Duty) -> Workload:
+        """Packs of every size share one with single tasks."""
+        role = footprint.role
+        if (workload := self._workloads.get((role.name, duty.name))) is None:
+            known = bounds_of(footprint), role.expect, self.cast.subject(role, duty)
+            lessons = self._lessons(role, duty)
+            workload = self._history.remembered(known, lambda: Workload(*known, lessons), lessons)
+            self._workloads[role.name, duty.name] = workload
+            self.bases.setdefault(role.name, workload.basis)
+        return workload
+
+    def _function(self, role: FunctionRole[Any]) -> FunctionSizing:
+        if role.name not in self._functions:
+            lessons, note = relevant_lessons(self.cast.subject(role), self._lessons(role))
+            self.bases[role.name] = note if lessons else "Expect" if role.expect else "defaults"
+            self._functions[role.name] = self._history.remembered(
+                role,
+                lambda: FunctionSizing(role, Columns.of(lessons) if lessons else None),
+                basis=(lessons, role.limits, role.expect),
+            )
+        return self._functions[role.name]
+
+    def _written(self, name: str, outlook: Outlook, task: Size) -> Size:
+        """What a role has put in its namespace by now."""
         spend, author = outlook.written.get(name, Spend()), self.cast.roles[name]
+        label = len(name.encode()) + _BYTES_AROUND_AN_ENTRY
+        likely = spend.result_bytes + spend.tasks * label
+        if task.author == name:
+            likely = max(likely - mean(task.likely) - label, 0)
         # Tools and functions can write what they like, and so can repeats not yet counted.
-        is_bounded = (
-            spend.tasks
-            and not outlook.is_repeated
-            and isinstance(author, Role)
-            and not author.tools
-        )
-        labels = len(name) + 32
-        ceiling = spend.result_ceiling * (1 + labels / 16) if is_bounded else math.inf
-        return Size(spend.result_bytes + spend.tasks * labels, 0, ceiling)
-
-    def _function(self, role: FunctionRole[Any], size: Size, outlook: Outlook) -> Estimate:
-        subject = self.cast.subject(role)
-        lessons, note = relevant_lessons(subject, self._history.of(subject.topic))
-        self.bases[role.name] = note if lessons else "Expect" if role.expect else "defaults"
-        past = Columns.of(lessons) if lessons else None
-        total = self._uses(role, size, outlook)
-        result = _function_result(role, size, past, total.result if role._members else None)
-        if role._members:  # its answer was written by the teams that it calls
-            result = replace(result, tokens=total.result.tokens)
-
-        spend = Spend(tasks=1, result_bytes=mean(result.likely), result_ceiling=math.inf)
-        own = Estimate(result=result, roles={role.name: spend}, at_once=THREADS_PER_ROLE)
-        total = own.then(total).then(_tool_spend(role, past))
-        if past:
-            seconds = np.sort(past.other_seconds)[shuffle(9) * len(past.cut) // SCENARIOS]
-            total = total.lasting(seconds)
-        elif role.expect and role.expect.seconds is not None:
-            total = total.lasting(np.full(SCENARIOS, float(role.expect.seconds)))
-        ceiling = total.ceiling._replace(seconds=role.limits.seconds + GRACE_SECONDS)
-        samples = total.samples
-        samples[:, SECONDS] = np.minimum(samples[:, SECONDS], role.limits.seconds)
-        return replace(total, result=result, ceiling=ceiling)
-
-    def _uses(self, role: FunctionRole[Any], size: Size, outlook: Outlook) -> Estimate:
-        """With nothing to go on, each team in `uses` is called once, with a task like its own."""
-        if not role._members:
-            return Estimate()
-        shapes, choices = self.shapes(role), len(role._members) + len(role.tools)
-        expected = role.expect.calls if role.expect else None
-        share = min(choices if expected is None else expected, role.limits.steps) / choices
-        estimates, ceiling = [], Figures()
-        for index, team in enumerate(role._members):
-            count: Quantity = shapes(f"calls {index}") if shapes else share
-            given = Size(size.likely, count=_count(size))
-            if shapes and mean(count):
-                given_bytes = shapes(f"bytes {index}").sum() / shapes(f"calls {index}").sum()
-                items = shapes(f"items {index}").sum() / shapes(f"calls {index}").sum()
-                given = Size(given_bytes, count=items or None)
-            one = self.estimate(team, given, replace(outlook.within(), attached=()))
-            ceiling = ceiling.at_least(one.ceiling)
-            is_firm = bool(shapes) or (expected is not None and choices == 1)
-            estimates.append(one.times(count, most=role.limits.steps, is_firm=is_firm))
-        return replace(in_sequence(estimates), ceiling=ceiling.scaled(role.limits.steps))
+        writes_only_results = isinstance(author, Role) and not author.tools
+        if not (writes_only_results and spend.tasks) or outlook.is_repeated:
+            return Size(likely)
+        most_entries = spend.result_ceiling / prompts.MAX_BYTES_PER_OUTPUT_TOKEN
+        return Size(likely, ceiling=spend.result_ceiling + most_entries * label)
 
 
-def _tool_spend(role: FunctionRole[Any], past: Columns | None) -> Estimate:
-    tools, spent = declared_tools(role.tools), Estimate()
-    if not any(tool.worst_usd for tool in tools):
-        return spent
-    expected = role.expect.calls if role.expect else None
-    share = 1 if expected is None else expected / (len(role._members) + len(role.tools))
-    nanos = sum(float(tool.price) for tool in tools) * share * NANOS_PER_USD
-    spent.samples[0, 0] = nanos
-    if past:
-        spent.samples[:, 0] = np.sort(past.tool_nanos)[shuffle(9) * len(past.cut) // SCENARIOS]
-    dearest = (
-        max(sum(each.worst_usd for each in tool.reachable()) for tool in tools) * NANOS_PER_USD
-    )
-    spend = Spend(nanos=spent.expected.nanos, tool_nanos=spent.expected.nanos)
-    return replace(
-        spent,
-        ceiling=Figures(dearest * role.limits.steps),
-        largest_request=Figures(max(float(tool.price) for tool in tools) * NANOS_PER_USD),
-        roles={role.name: spend},
-    )
-
-
-def _function_result(
-    role: FunctionRole[Any], size: Size, past: Columns | None, of_last_team: Size | None
-) -> Size:
-    """With nothing to go on, a function returns what its last team does, or what it was given."""
-    if past:
-        given, returned = np.maximum(past.task_bytes, 1), np.maximum(past.result_bytes, 1)
-        power = 1.0
-        if given.max() > 1.2 * given.min():
-            power = float(np.clip(np.polyfit(np.log(given), np.log(returned), 1)[0], 0, 1))
-        scale = (max(mean(size.likely), 1) / given) ** power
-        count = float((past.result_items * scale).mean()) or None
-        return Size(float((returned * scale).mean()), tokens=size.tokens, count=count)
-    count = role.expect.items if role.expect else None
-    if role.expect and role.expect.output_tokens is not None:
-        expected = role.expect.output_tokens * workload.BYTES_PER_TOKEN
-        return Size(expected, expected, tokens=size.tokens, count=count)
-    like = of_last_team or size
-    return Size(like.likely, tokens=size.tokens, count=count or _count(like))
-
-
-def _count(size: Size) -> float | None:
-    if size.values and all(value.has_parts for value in size.values):
-        return sum(len(value.data) for value in size.values) / len(size.values)
-    return size.count
+def _scenarios_of(rows: list[Mapping[str, float]]) -> Shapes:
+    """Every count in one scenario comes from the same past task."""
+    chosen = [rows[n] for n in (2 * shuffle(8) + 1) * len(rows) // (2 * SCENARIOS)]
+    return cache(lambda name: np.array([row.get(name, 0) for row in chosen], dtype=float))

@@ -21,7 +21,7 @@ class Outlook:
 
     def after(self, done: Estimate) -> Outlook:
         written = Estimate(roles=self.written).then(done).roles if self.written else done.roles
-        return replace(self, room=self.room.plus(done.expected.scaled(-1)), written=written)
+        return replace(self, room=self.room.minus(done.expected), written=written)
 
     def within(self, attached: tuple[tuple[str, Size], ...] = ()) -> Outlook:
         """For one of many repeats, whose share of the budget is not known."""

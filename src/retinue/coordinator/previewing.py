@@ -11,7 +11,7 @@ from retinue.coordinator.cast import Cast
 from retinue.coordinator.estimator import Estimator
 from retinue.coordinator.outlook import Outlook
 from retinue.cost.budget import DEFAULT_USD, Budget
-from retinue.cost.estimate import FIRM, LIKELY, Estimate, Figures, Size, Spend, mean
+from retinue.cost.estimate import FIRM, HIGH, LIKELY, LOW, Estimate, Figures, Size, Spend, mean
 from retinue.cost.guard import DEFAULT_CAP_ADVICE
 from retinue.cost.history import History
 from retinue.cost.money import format_usd, to_nanos
@@ -62,8 +62,8 @@ def make_preview(estimator: Estimator, budget: Budget | None, runs: int = 1) -> 
     ceiling = total.ceiling
     # Where nothing varies, rounding could put the figures out of order.
     expected = Figures(*map(min, total.expected, ceiling))
-    low = Figures(*map(min, total.percentile(FIRM, 0.1), expected))
-    high = Figures(*map(min, total.percentile(LIKELY, 0.9).at_least(expected), ceiling))
+    low = Figures(*map(min, total.percentile(FIRM, LOW), expected))
+    high = Figures(*map(min, total.percentile(LIKELY, HIGH).at_least(expected), ceiling))
     usd, tokens, seconds = zip(low, expected, high, ceiling, strict=True)
     tariffs = [facts.tariff for routes in cast.routes.values() for _, facts in routes]
     return Preview(
@@ -76,7 +76,7 @@ def make_preview(estimator: Estimator, budget: Budget | None, runs: int = 1) -> 
         worst_request=Figure(as_usd(one.largest_request.nanos), round(one.largest_request.tokens)),
         one_role=_one_role(estimator, one, runs),
         budget=Allowance(as_usd(limits.nanos), limits.tokens, limits.seconds),
-        refusal=_refusal(low if runs == 1 else one.percentile(FIRM, 0.1), limits, budget),
+        refusal=_refusal(low if runs == 1 else one.percentile(FIRM, LOW), limits, budget),
         prices=tuple(sorted({tariff.source for tariff in tariffs if tariff})),
         runs=runs,
     )
@@ -123,9 +123,8 @@ def _one_role(estimator: Estimator, team: Estimate, runs: int) -> OneRole | None
     It is priced on the model whose tokens are dearest, since that one must be able to do it all.
     """
     cast = estimator.cast
-    roles = [
-        r for n, r in cast.roles.items() if isinstance(r, Role) and team.roles.get(n, Spend()).calls
-    ]
+    busy = [cast.roles[name] for name, spend in team.roles.items() if spend.calls]
+    roles = [role for role in busy if isinstance(role, Role)]
     if not roles:
         return None
     cost = team.expected
@@ -138,9 +137,11 @@ def _one_role(estimator: Estimator, team: Estimate, runs: int) -> OneRole | None
 
     chief = max(roles, key=dearness)
     read = {TASK, *(name for role in roles for name in role.reads if name in estimator.seeded)}
-    prompt_bytes = sum(estimator.sizing(role, Duty()).fixed_bytes([]) for role in roles)
+    prompt_bytes: float = sum(
+        estimator.sizing(role, Duty()).footprint.fixed_bytes() for role in roles
+    )
     prompt_bytes += sum(mean(estimator.seeded[name].likely) for name in read)
-    first = mean(estimator.sizing(chief, Duty()).workload.tokens_in(prompt_bytes))
+    first = mean(estimator.sizing(chief, Duty()).workload.model.tokens_in(prompt_bytes))
     spends = team.roles.values()
     usage = Usage(
         round(first + sum(spend.loop_input_tokens for spend in spends)),

@@ -10,12 +10,21 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from retinue.blackboard.values import Value
-from retinue.cost import verdict
-from retinue.cost.estimate import DEFAULT_ITEMS, Estimate, Figures, Size, in_sequence, mean
+from retinue.coordinator.weighing import Weighing
+from retinue.cost.estimate import (
+    FIRM,
+    SECONDS,
+    Estimate,
+    Figures,
+    Quantity,
+    Size,
+    around,
+    mean,
+)
 from retinue.cost.forecast import Samples
-from retinue.cost.preview import Option, Verdict, as_usd
+from retinue.cost.preview import Verdict
+from retinue.cost.workload import DEFAULT_ITEMS, DEFAULT_SPREAD
 from retinue.protocol.events import FannedOut
-from retinue.roles.forms import Duty
 from retinue.roles.packs import Pack
 from retinue.roles.role import Role
 from retinue.roles.team import Team
@@ -29,7 +38,7 @@ if TYPE_CHECKING:
 
 VERDICTS = "verdicts"
 DEFAULT_MAX_PACK = 8
-_SIZE_CLASSES = 4
+_LARGEST_PACK_PRICED = 10_000
 
 Width = int | Literal["auto", "full"]
 
@@ -45,10 +54,15 @@ class Items:
     sizes: Samples | None = None
     """Of each item in order, if they are known."""
     is_firm: bool = True
+    """False where the count is a guess."""
+    error: Quantity = 1
+    """The true count as a multiple of `count`."""
 
     @classmethod
     def of(cls, values: Sequence[Value]) -> Items:
-        sizes = np.array([len(value.text.encode()) for value in values], dtype=float)
+        sizes = np.array(
+            [len(value.text.encode(errors="replace")) for value in values], dtype=float
+        )
         average = float(sizes.mean())
         return cls(
             len(sizes), len(sizes), Size(average, average, sizes.max(), values=values), sizes
@@ -61,11 +75,31 @@ class Items:
             if len(whole.values) == 1:
                 return items
             most: float = max(len(value.data) for value in whole.values)
-            return cls(max(round(items.count / len(whole.values)), 1), most, items.size)
-        count = max(round(whole.count or DEFAULT_ITEMS), 1)
-        each = whole.item or Size(whole.likely / count, whole.firm / count, whole.ceiling)
-        most = whole.ceiling / 2 if whole.most is None else whole.most
-        return cls(count, max(most, count), each, is_firm=whole.count == whole.most)
+            average = items.count / len(whole.values)
+            count = max(round(average), 1)
+            return cls(count, most, items.size, error=average / count)
+        average = whole.count or min(DEFAULT_ITEMS, whole.most or DEFAULT_ITEMS)
+        count, error = max(round(average), 1), whole.count_error
+        # A list is long because it has many items, more than because they are large.
+        each = whole.item or Size(
+            mean(whole.likely) / average, mean(whole.firm) / average, whole.ceiling
+        )
+        most = max(whole.ceiling / 2 if whole.most is None else whole.most, count)
+        if error is not None:
+            return cls(count, most, each, error=error * average / count)
+        guess = around(average, DEFAULT_SPREAD, 1, most)
+        return cls(count, most, each, is_firm=False, error=guess / count)
+
+    def results(self, each: Size) -> Size:
+        """The list that has one of these for each item."""
+        whole = Size.list_of(each, self.count, self.most)
+        return replace(
+            whole,
+            likely=whole.likely * self.error,
+            firm=whole.firm * self.error * self.is_firm,
+            count=self.count * mean(self.error),
+            count_error=self.error / mean(self.error) if self.is_firm else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -92,45 +126,29 @@ class Fan:
 
     def weigh(self, estimator: Estimator, items: Items, outlook: Outlook) -> Estimate:
         """The estimate at the chosen width, with the verdict first among its verdicts."""
-        count, inner = items.count, outlook.within()
-        alone = self._alone(estimator, items, inner)
-        result = Size.list_of(alone.result, count, items.most)
-        if not items.is_firm:
-            result = replace(result, firm=0, most=max(items.most, count + 1))
-        later = (
-            outlook.later(result) if outlook.later and min(outlook.room) < math.inf else Estimate()
-        )
-        room = outlook.room.plus(later.expected.scaled(-1))
+        weighing = Weighing(self, estimator, items, outlook)
+        chosen, estimate = weighing.choose()
+        alone, error = weighing.alone, items.error
+        samples = estimate.samples.copy()
+        samples[:, :SECONDS] *= error
+        samples[FIRM, SECONDS] *= np.minimum(error, 1)
 
-        why = self.why_not_packed
-        if why is None and self.width == "auto" and self.team.name in estimator.cast.scripted:
-            why = "a scripted model is packed only when the width is a number"
-        widths = [count] if why else verdict.widths_for(count, self.max_pack)
-        fixed = count if why or self.width == "full" else self.width
-        if isinstance(fixed, int):
-            fixed = min(fixed, count)
-            widths = sorted({*widths, fixed}, reverse=True)
-        priced = {
-            width: self._option(estimator, items, width, alone, inner, room, later)
-            for width in widths
+        # One answer in a pack may take the whole cap, and the others be redone alone.
+        slack = 1 if self._largest_pack(items) == 1 else 2
+        roles = {
+            name: spend.times(mean(error), 0)._replace(
+                result_ceiling=alone.roles[name].times(0, items.most * slack).result_ceiling
+            )
+            for name, spend in estimate.roles.items()
         }
-        options = tuple(option for option, _ in priced.values())
-        if isinstance(fixed, int):
-            chosen, why = priced[fixed][0], why or f"the width is set to {self.width}"
-        else:
-            chosen, why = verdict.choose(options, estimator.premium)
-
-        estimate = priced[chosen.width][1]
-        reason = verdict.explain(count, chosen, why)
-        multiple = self._multiple(estimator, items, inner, estimate)
+        ceiling = alone.ceiling.plus(self._share_of_a_pack(estimator, items, outlook.within()))
         return replace(
             estimate,
-            ceiling=self.ceiling_of_an_item(estimator, items, inner).scaled(items.most),
-            result=result,
-            verdicts=(
-                Verdict(self.name, count, chosen.width, reason, options, multiple),
-                *alone.verdicts,
-            ),
+            samples=samples,
+            roles=roles,
+            ceiling=ceiling.scaled(items.most),
+            result=items.results(replace(alone.result, ceiling=alone.result.ceiling * slack)),
+            verdicts=(chosen, *alone.verdicts),
         )
 
     async def decide(self, step: Step, items: Items, label: str = "verdict") -> Verdict:
@@ -139,101 +157,26 @@ class Fan:
             return earlier
         execution = step.execution
         outlook = await execution.outlook(step, self.team)
-        chosen = self.weigh(execution.estimator, items, outlook).verdicts[0]
+        chosen, _ = Weighing(self, execution.estimator, items, outlook).choose()
         await step.remember(label, chosen, VERDICTS)
         execution.emit(FannedOut(self.name, step.id, chosen.items, chosen.width, chosen.reason))
         return chosen
 
     def ceiling_of_an_item(self, estimator: Estimator, items: Items, outlook: Outlook) -> Figures:
         """At whatever width the run chooses, and with every packed item redone alone."""
-        ceiling = estimator.estimate(self.team, items.size, outlook).ceiling
+        alone = estimator.estimate(self.team, items.size, outlook).ceiling
+        return alone.plus(self._share_of_a_pack(estimator, items, outlook))
+
+    def _largest_pack(self, items: Items) -> int:
+        if self.width == "full" or self.why_not_packed:
+            return 1
         largest = items.most / self.width if isinstance(self.width, int) else self.max_pack
-        largest = min(largest, items.most)
-        if self.why_not_packed or self.width == "full" or largest <= 1:
-            return ceiling
-        shares = Figures()
-        for size in {2, math.ceil(min(largest, 10_000))}:
+        return math.ceil(min(largest, items.most, _LARGEST_PACK_PRICED))
+
+    def _share_of_a_pack(self, estimator: Estimator, items: Items, outlook: Outlook) -> Figures:
+        """An item's share of a ceiling is highest in the smallest pack, or in the largest."""
+        share, largest = Figures(), self._largest_pack(items)
+        for size in {2, largest} if largest > 1 else ():
             packed = estimator.estimate(self.team, items.size, outlook, Pack(size))
-            shares = shares.at_least(packed.ceiling.scaled(1 / size))
-        return ceiling.plus(shares)
-
-    def _alone(self, estimator: Estimator, items: Items, outlook: Outlook) -> Estimate:
-        """A typical item by itself."""
-        if items.sizes is None or items.size.ceiling <= 4 * mean(items.size.likely):
-            return estimator.estimate(self.team, items.size, outlook)
-        # Cost is not linear in size where a window or a price tier is passed.
-        classes: dict[int, list[Value]] = {}
-        for size, value in zip(items.sizes, items.size.values, strict=True):
-            rank = int(math.log(max(size / mean(items.size.likely), 1), 4) + 0.5)
-            classes.setdefault(min(rank, _SIZE_CLASSES), []).append(value)
-        parts = [
-            (len(values) / items.count, estimator.estimate(self.team, Size.of(*values), outlook))
-            for _, values in sorted(classes.items())
-        ]
-        shares = [replace(e.times(share, most=1), samples=e.samples * share) for share, e in parts]
-        typical = estimator.estimate(self.team, items.size, outlook)
-        return replace(in_sequence(shares), result=typical.result, verdicts=typical.verdicts)
-
-    def _option(
-        self,
-        estimator: Estimator,
-        items: Items,
-        width: int,
-        alone: Estimate,
-        outlook: Outlook,
-        room: Figures,
-        later: Estimate,
-    ) -> tuple[Option, Estimate]:
-        small, larger = divmod(items.count, width)
-        counts = {size: n for size, n in ((small, width - larger), (small + 1, larger)) if n}
-        each = {
-            size: estimator.estimate(self.team, items.size, outlook, Pack(size))
-            if size > 1
-            else alone
-            for size in counts
-        }
-        total = in_sequence(
-            [each[size].times(n, most=n, is_firm=items.is_firm) for size, n in counts.items()]
-        )
-        pack = max(counts)
-        largest, typical = each[pack], total.expected.scaled(1 / width)
-        worst = largest.largest_request
-        # Reservations may use what later stages will need, since they give it back.
-        reservable = room.plus(later.expected)
-        rounds = verdict.rounds_for(width, largest.at_once, typical, worst, reservable)
-        # Rounds before the last are of average packs, and the last lasts as its largest does.
-        seconds = largest.seconds_for(width, rounds)
-        seconds = seconds - (rounds - 1) * (largest.expected.seconds - typical.seconds)
-        seconds = np.maximum(seconds, 0) * [[1], [items.is_firm]]
-        total = replace(total.lasting(seconds), at_once=max(largest.at_once / width, 1))
-
-        cost, exceeds = total.expected, None
-        if pack > 1:
-            assert isinstance(self.team, Role)
-            sizing = estimator.sizing(self.team, Pack(pack))
-            context = estimator.context(self.team, outlook)
-            exceeds = sizing.misfit(_largest_pack(items, width, pack), context)
-        # The last request must be reserved when all the others have been paid for.
-        needed = cost.plus(worst.plus(typical.scaled(-1)).at_least(Figures()))
-        if exceeds is None and (needed.nanos > room.nanos or needed.tokens > room.tokens):
-            exceeds = verdict.BUDGET
-        if exceeds is None and cost.seconds > room.seconds:
-            exceeds = verdict.DEADLINE
-        return Option(width, pack, as_usd(cost.nanos), cost.tokens, cost.seconds, exceeds), total
-
-    def _multiple(
-        self, estimator: Estimator, items: Items, outlook: Outlook, chosen: Estimate
-    ) -> float | None:
-        if not isinstance(self.team, Role) or items.count == 1:
-            return None
-        context = estimator.context(self.team, outlook)
-        one = estimator.sizing(self.team, Duty()).all_at_once(items.size, items.count, context)
-        cost = chosen.expected
-        return cost.nanos / one.nanos if one.nanos else cost.tokens / one.tokens
-
-
-def _largest_pack(items: Items, width: int, pack: int) -> float:
-    if items.sizes is None:
-        return mean(items.size.likely) * pack
-    starts = np.arange(width) * items.count // width
-    return float(np.add.reduceat(items.sizes, starts).max())
+            share = share.at_least(packed.ceiling.scaled(1 / size))
+        return share

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, reduce
+from functools import cache, cached_property, lru_cache, reduce
 from statistics import NormalDist
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -22,7 +22,7 @@ Quantity: TypeAlias = "float | Samples"
 NANOS, TOKENS, SECONDS = range(3)
 LIKELY, FIRM = range(2)
 LEVELS = (np.arange(SCENARIOS) + 0.5) / SCENARIOS
-DEFAULT_ITEMS = 5
+LOW, HIGH = 0.1, 0.9
 
 
 @cache
@@ -40,16 +40,45 @@ def mean(quantity: Quantity) -> float:
     return float(quantity.sum() / SCENARIOS) if isinstance(quantity, np.ndarray) else quantity
 
 
+def percentile(scenarios: Samples, level: float) -> Samples:
+    """Along the last axis. `level` is a multiple of 1 / SCENARIOS."""
+    ordered, above = np.sort(scenarios), round(level * SCENARIOS)
+    between: Samples = (ordered[..., above - 1] + ordered[..., above]) / 2
+    return between
+
+
+def spread_over(values: Samples, seed: int) -> Samples:
+    """Any number of values as scenarios."""
+    return np.sort(values)[(2 * shuffle(seed) + 1) * len(values) // (2 * SCENARIOS)]
+
+
+@lru_cache(maxsize=256)
+def around(average: float, spread: float, seed: int, most: float = math.inf) -> Quantity:
+    """Log-normal scenarios with this mean, drawn in as far as they must be to stay under `most`."""
+    if average >= most or average <= 0:
+        return min(average, most)
+    factors = np.exp(normal(seed) * spread)
+    deviation = (factors / factors.mean() - 1) * average
+    scenarios: Samples = average + deviation * min(1, (most - average) / deviation.max())
+    return scenarios
+
+
 class Figures(NamedTuple):
     nanos: float = 0
     tokens: float = 0
     seconds: float = 0
 
     def plus(self, other: Figures) -> Figures:
-        return Figures(*(a + b for a, b in zip(self, other, strict=True)))
+        return Figures(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+
+    def minus(self, other: Figures) -> Figures:
+        return Figures(self[0] - other[0], self[1] - other[1], self[2] - other[2])
 
     def scaled(self, factor: float) -> Figures:
-        return Figures(*(each and factor and each * factor for each in self))  # 0 x inf is 0
+        return Figures(*[each and factor and each * factor for each in self])  # 0 x inf is 0
+
+    def costs_more_than(self, other: Figures) -> bool:
+        return self.nanos > other.nanos or self.tokens > other.tokens
 
     def at_least(self, other: Figures) -> Figures:
         return Figures(*map(max, self, other))
@@ -75,6 +104,14 @@ class Size:
     """How many items it has, if that is known or expected."""
     most: float | None = None
     item: Size | None = None
+    count_error: Quantity | None = None
+    """The true count as a multiple of `count`. None where the count is a guess."""
+    author: str | None = None
+    """The role whose result it is."""
+
+    @property
+    def is_firm(self) -> bool:
+        return self.firm is self.likely
 
     @classmethod
     def of(cls, *values: Value) -> Size:
@@ -105,6 +142,12 @@ class Spend(NamedTuple):
     result_bytes: float = 0
     result_ceiling: float = 0
 
+    def times(self, count: float, most: float) -> Spend:
+        *totals, ceiling = self
+        return Spend._make(
+            [*(each * count for each in totals), ceiling and most and ceiling * most]
+        )
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -123,13 +166,22 @@ class Estimate:
     pace: float = 0
     """The least seconds from one to the next that rate limits allow."""
 
-    @property
+    @cached_property
     def expected(self) -> Figures:
         return Figures(*(self.samples[LIKELY].sum(axis=1) / SCENARIOS).tolist())
 
     def percentile(self, which: int, level: float) -> Figures:
-        ordered, above = np.sort(self.samples[which]), round(level * SCENARIOS)
-        return Figures(*((ordered[:, above - 1] + ordered[:, above]) / 2).tolist())
+        return Figures(*percentile(self.samples[which], level).tolist())
+
+    @property
+    def calls(self) -> float:
+        return sum(spend.calls for spend in self.roles.values())
+
+    @property
+    def headroom(self) -> Figures:
+        """What must be left beyond the expected cost, for the last request to be reserved."""
+        last_request = self.expected.scaled(1 / max(self.calls, 1))
+        return self.largest_request.minus(last_request).at_least(NOTHING)
 
     def then(self, other: Estimate) -> Estimate:
         roles = dict(self.roles)
@@ -158,16 +210,14 @@ class Estimate:
                 spread = np.sqrt((deviation**2).sum(axis=2, keepdims=True) / SCENARIOS)
                 own = 1 / average
                 deviation = deviation * own**0.5 + spread * normal(0) * (1 - own) ** 0.5
+            # Luck that repeats do not share averages out. An error in the estimate does not.
             growth = np.sqrt(count + count * (count - 1) * self.shared_error)
             samples = np.maximum(centre * count + deviation * growth, 0)
         else:
             samples = self.samples.copy()
         if not is_firm:
             samples[FIRM] = 0
-        roles = {
-            name: Spend._make([*(each * average for each in spend[:-1]), most and spend[-1] * most])
-            for name, spend in self.roles.items()
-        }
+        roles = {name: spend.times(average, most) for name, spend in self.roles.items()}
         ceiling = self.ceiling.scaled(most)
         return replace(
             self, samples=samples, ceiling=ceiling, roles=roles, pace=self.pace * average

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import asyncio
+import math
+import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic_core import from_json, to_json
 
 from retinue.protocol.chat import Usage
 from retinue.store.base import Commit, Record, Store
 
+T = TypeVar("T")
+
 SPACE = "history"
-RUNS_REMEMBERED = 100
+RUNS_CONSIDERED = 100
 TASKS_KEPT_OF_A_RUN = 200
+RUNS_ALWAYS_CURRENT = 12
+"""Up to this many runs, each new one is used at once."""
+_SHARE_THAT_MAY_WAIT = 0.25
+_RUNS_FETCHED = 140
+_MAX_REMEMBERED = 1024
 
 
 class PastTask(NamedTuple):
@@ -99,12 +108,15 @@ class Subject(NamedTuple):
     """A digest of the instructions."""
 
 
-class Lesson(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Lesson:
     """What one run showed of one subject: tasks for a role, and counts for a team."""
 
     contract: str
     wording: str
-    rows: list[Any]
+    rows: Sequence[Any]
+    mark: int = 0
+    """An arbitrary number that is the same in every process."""
 
 
 class History:
@@ -113,31 +125,61 @@ class History:
     def __init__(self) -> None:
         self._lessons: dict[str, deque[Lesson]] = {}
         self._cursors: dict[str, int] = {}
+        self._remembered: dict[Hashable, tuple[object, Any]] = {}
 
-    def of(self, topic: str) -> Sequence[Lesson]:
-        return self._lessons.get(topic, ())
+    def of(self, subject: Subject) -> tuple[Lesson, ...]:
+        """The lessons on the subject's topic that estimates rest on, oldest first.
 
-    def version(self, topic: str) -> int:
-        return self._cursors.get(topic, 0)
+        Fitting after every run would slow short runs down, so in a long history the newest few
+        may wait. The cut is at the lowest mark among them. That seldom moves as runs are added,
+        and depends on nothing but what the store holds.
+        """
+        lessons = tuple(self._lessons.get(subject.topic, ()))
+        _, contract, wording = subject
+        own = [each for each in lessons if each.wording == wording and each.contract == contract]
+        if len(own) > RUNS_ALWAYS_CURRENT:
+            may_wait = sum([len(each.rows) for each in own]) * _SHARE_THAT_MAY_WAIT
+            last = own[-1]
+            for each in reversed(own):
+                last = each if each.mark < last.mark else last
+                if (may_wait := may_wait - len(each.rows)) < 0:
+                    break
+            lessons = lessons[: lessons.index(last) + 1]
+        return lessons[-RUNS_CONSIDERED:]
+
+    def remembered(self, key: Hashable, make: Callable[[], T], basis: object = None) -> T:
+        """What `make` gave for this key in an earlier run, if its `basis` is still the same."""
+        entry = self._remembered.get(key)
+        if entry is None or entry[0] != basis:
+            if len(self._remembered) >= _MAX_REMEMBERED:
+                self._remembered.clear()
+            entry = self._remembered[key] = basis, make()
+        made: T = entry[1]
+        return made
 
     async def refresh(self, store: Store, topics: Iterable[str]) -> None:
         await asyncio.gather(*(self._refresh(store, topic) for topic in set(topics)))
 
     async def _refresh(self, store: Store, topic: str) -> None:
         while True:
-            cursor = self.version(topic)
-            page = await store.scan(SPACE, topic, after=cursor, last=RUNS_REMEMBERED)
-            if cursor == self.version(topic):  # or else another run fetched some meanwhile
+            cursor = self._cursors.get(topic, 0)
+            page = await store.scan(SPACE, topic, after=cursor, last=_RUNS_FETCHED)
+            if cursor == self._cursors.get(topic, 0):  # or else another run fetched some meanwhile
                 break
-        lessons = self._lessons.setdefault(topic, deque(maxlen=RUNS_REMEMBERED))
-        lessons.extend(Lesson(*from_json(body)) for body in page.bodies)
+        lessons = self._lessons.setdefault(topic, deque(maxlen=_RUNS_FETCHED))
+        lessons.extend(_parse(body) for body in page.bodies)
         self._cursors[topic] = page.cursor
+
+
+def _parse(body: str) -> Lesson:
+    contract, wording, rows = from_json(body)
+    return Lesson(contract, wording, rows, zlib.crc32(body.encode()))
 
 
 def lessons_commit(id: str, learned: Mapping[Subject, Sequence[Any]]) -> Commit:
     records = []
     for number, (subject, rows) in enumerate(learned.items()):
-        kept = rows[:: -(-len(rows) // TASKS_KEPT_OF_A_RUN)]
-        lesson = Lesson(subject.contract, subject.wording, list(kept))
+        stride = math.ceil(len(rows) / TASKS_KEPT_OF_A_RUN)
+        lesson = subject.contract, subject.wording, rows[::stride]
         records.append(Record(subject.topic, f"{id}/{number}", to_json(lesson).decode()))
     return Commit(SPACE, records)

@@ -2,20 +2,42 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from retinue.cost.estimate import Figures
 from retinue.cost.money import format_usd
 from retinue.cost.preview import Option
 
-CONTEXT_WINDOW, OUTPUT_CAP, BUDGET, DEADLINE = "context window", "output cap", "budget", "deadline"
+CONTEXT_WINDOW, OUTPUT_CAP, TIME_LIMIT = "context window", "output cap", "role's time limit"
+"""A pack that exceeds one of these would fail, so it is never chosen."""
+BUDGET, DEADLINE = "budget", "deadline"
+
+_MOST_REQUESTS_FOLLOWED = 512
+_FEW_ROUNDS = 8
 
 
-def widths_for(items: int, max_pack: int) -> list[int]:
-    """The narrowest width for each size of pack, widest first."""
+class Job(NamedTuple):
+    """One conversation."""
+
+    cost: Figures
+    reservation: Figures
+
+
+def widths_for(items: int, max_pack: int, at_once: float = math.inf) -> list[int]:
+    """The widths that can be best, widest first.
+
+    For each size of pack, the narrowest width is the cheapest. Where the model serves only
+    `at_once`, a slightly wider one that fills the last round may be faster.
+    """
     packs = range(1, min(items, max_pack) + 1)
-    return sorted({math.ceil(items / pack) for pack in packs}, reverse=True)
+    widths = {math.ceil(items / pack) for pack in packs}
+    if (lanes := max(math.floor(min(at_once, items)), 1)) < items:
+        few = [width for width in widths if lanes < width < lanes * _FEW_ROUNDS]
+        widths |= {min(math.ceil(width / lanes) * lanes, items) for width in few}
+    return sorted(widths, reverse=True)
 
 
 def split(items: int, width: int) -> list[range]:
@@ -23,24 +45,35 @@ def split(items: int, width: int) -> list[range]:
     return [range(n * items // width, (n + 1) * items // width) for n in range(width)]
 
 
-def rounds_for(width: int, at_once: float, each: Figures, worst: Figures, room: Figures) -> float:
-    """How many rounds `width` conversations take, counting only those that can be reserved."""
-    money = [(room[n], each[n], worst[n]) for n in (0, 1) if worst[n] and room[n] < math.inf]
-    at_once = max(min(math.floor(at_once), width) if at_once < math.inf else width, 1)
-    rounds = done = 0
-    if all(left - cost * width >= most * at_once for left, cost, most in money):
-        return math.ceil(width / at_once)
-    while done < width:
-        affordable = min((left - cost * done) // most for left, cost, most in money)
-        if affordable <= 1:
-            return rounds + width - done
-        done, rounds = done + int(min(affordable, at_once)), rounds + 1
-    return rounds
+def duration(jobs: Sequence[Job], calls: float, at_once: float, room: Figures) -> float:
+    """The seconds that conversations of so many calls take, side by side.
+
+    A request waits for a place at the model, and until the budget can hold its reservation.
+    """
+    turns = max(min(round(calls), _MOST_REQUESTS_FOLLOWED // len(jobs)), 1)
+    at_once = max(at_once, 1)
+    nanos, tokens, _ = room
+    now, ready = 0.0, [0.0] * len(jobs)
+    in_flight: list[tuple[float, float, float]] = []  # when each ends, and what it gives back
+    for _ in range(turns):
+        for position, (cost, held) in enumerate(jobs):
+            now = max(now, ready[position])
+            while in_flight and (
+                len(in_flight) + 1 > at_once or held.nanos > nanos or held.tokens > tokens
+            ):
+                end, nanos_back, tokens_back = heapq.heappop(in_flight)
+                now, nanos, tokens = max(now, end), nanos + nanos_back, tokens + tokens_back
+            nanos, tokens = nanos - held.nanos, tokens - held.tokens
+            ready[position] = now + cost.seconds / turns
+            unspent = held.nanos - cost.nanos / turns, held.tokens - cost.tokens / turns
+            heapq.heappush(in_flight, (ready[position], *unspent))
+    return max(ready)
 
 
-def choose(options: Sequence[Option], premium: float) -> tuple[Option, str]:
+def choose(options: Sequence[Option], premium: float, *, is_free: bool) -> tuple[Option, str]:
     """The fastest option that fits and is within `premium` of the cheapest, and why."""
-    is_free = not any(option.usd for option in options)
+    if len(options) == 1:
+        return options[0], "there is no other width"
 
     def cost(option: Option) -> float:
         return option.tokens if is_free else float(option.usd)
@@ -48,23 +81,25 @@ def choose(options: Sequence[Option], premium: float) -> tuple[Option, str]:
     def price(option: Option) -> str:
         return f"{option.tokens:,.0f} tokens" if is_free else format_usd(option.usd)
 
-    possible = [each for each in options if each.exceeds not in (CONTEXT_WINDOW, OUTPUT_CAP)]
+    possible = [each for each in options if each.exceeds in (None, BUDGET, DEADLINE)]
     fitting = [each for each in possible if each.exceeds is None]
     if not fitting:
         cheapest = min(possible, key=cost)
         return cheapest, f"no width fits the {cheapest.exceeds}, and this is the cheapest"
     cheapest = min(fitting, key=cost)
     affordable = [each for each in fitting if cost(each) <= cost(cheapest) * (1 + premium)]
-    best = min(affordable, key=lambda each: (each.seconds, cost(each)))
-    fastest = min(options, key=lambda each: (each.seconds, cost(each)))
+    best, fastest = (
+        min(among, key=lambda each: (round(each.seconds, 6), cost(each)))
+        for among in (affordable, options)
+    )
 
-    if len(fitting) == 1 and len(options) > 1:
+    if len(fitting) == 1:
         limits = " or the ".join(sorted({each.exceeds for each in options if each.exceeds}))
         return best, f"every other width exceeds the {limits}"
     if best is fastest:
-        extra = cost(best) / cost(cheapest) - 1 if cost(cheapest) else 0
-        if best is cheapest:
+        if cost(best) == cost(cheapest):
             return best, "it is both the fastest and the cheapest"
+        extra = cost(best) / cost(cheapest) - 1
         return best, f"it is the fastest, and costs only {extra:.0%} more than the cheapest"
     if fastest.exceeds:
         return best, f"the fastest width, {fastest.width:,}, exceeds the {fastest.exceeds}"
