@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import os
 import pickle
 import sys
@@ -20,6 +21,8 @@ from retinue.protocol.errors import RetinueError
 from retinue.store import open_store
 
 HEARTBEAT = 1.0
+TASKS_A_TURN = 16
+"""Tasks are let in by the few, so that the first requests leave while the rest are prepared."""
 EVENT_DELAY = 0.02
 """An event waits this long for a reply to travel with."""
 
@@ -66,8 +69,10 @@ class RoleActor:
         self._latest = number
         self._wake()
         try:
-            for item in pickle.loads(data):
+            for count, item in enumerate(pickle.loads(data), 1):
                 await self._receive(item)
+                if count % TASKS_A_TURN == 0:
+                    await asyncio.sleep(0)
         finally:
             self._turns[number + 1].set()
         if not self._is_urgent:
@@ -103,6 +108,7 @@ class RoleActor:
                 self._send(host.Defined(item.digest, error, "", os.getpid()))
                 return
             contain_exits()
+            _collect_less_often()
             self._host = Host(store, self._send, partial(ship, same_machine=True), self._isolated)
         if self._host:
             self._host.receive(item)
@@ -122,3 +128,9 @@ class RoleActor:
     def _wake(self) -> None:
         if self._parked and not self._parked.done():
             self._parked.set_result(None)
+
+
+def _collect_less_often() -> None:
+    """Thousands of live tasks would be scanned again and again. The process is ours to tune."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)

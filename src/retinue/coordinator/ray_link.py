@@ -51,6 +51,7 @@ class RayLink(Link):
                 num_gpus=placement.gpus,
                 resources=dict(placement.resources),
                 scheduling_strategy="SPREAD",
+                enable_task_events=False,  # the journal has them, and they slow every call
             )
             .remote(store_location)
         )
