@@ -20,7 +20,10 @@ from statistics import geometric_mean
 
 import numpy as np
 
-from retinue.cost.forecast import PastTasks, Samples, forecast
+from retinue.cost.estimate import percentile
+from retinue.cost.forecast import Samples
+from retinue.cost.history import Lesson, PastTask, Subject
+from retinue.cost.workload import Bounds, Workload
 
 HISTORY = 30
 LEVELS = np.array([0.1, 0.5, 0.9])
@@ -29,6 +32,8 @@ BAND_COVERS = (0.77, 0.83)
 MAX_MEAN_LOSS = 0.90
 MAX_LOSS = 1.05
 MAX_TOKENS = 10**12
+NO_LIMITS = Bounds(MAX_TOKENS, MAX_TOKENS, MAX_TOKENS, has_tools=True)
+BYTES_PER_TOKEN = 4
 
 
 class TraceError(Exception):
@@ -60,19 +65,29 @@ class Score:
 def predict(history: Sequence[Run], first_prompts: Sequence[int]) -> Samples:
     """A row of low, median, high and expected total tokens for each first prompt.
 
-    This is the benchmark's only contact with the estimator.
+    This is the benchmark's only contact with the estimator. Each run is filed as a real one is,
+    and the answers come the way that a preview's do.
     """
-    past = PastTasks(
-        first_prompt=np.array([run.first_prompt for run in history], float),
-        calls=np.array([run.calls for run in history], float),
-        input_tokens=np.array([run.input_tokens for run in history], float),
-        output_tokens=np.array([run.output_tokens for run in history], float),
-        cut_short=np.zeros(len(history), bool),
+    lessons = [Lesson("", "", [as_past_task(run)]) for run in history]
+    workload = Workload(NO_LIMITS, None, Subject("traces"), lessons)
+    sizes = [prompt * BYTES_PER_TOKEN for prompt in first_prompts]
+    uses = [workload.likely(size, size) for size in sizes]
+    totals = np.array([use.input_tokens + use.output_tokens for use in uses])
+    return np.column_stack([*(percentile(totals, level) for level in LEVELS), totals.mean(axis=1)])
+
+
+def as_past_task(run: Run) -> PastTask:
+    """Traces hold no text, so a prompt's size in bytes is made up from its tokens."""
+    size = run.first_prompt * BYTES_PER_TOKEN
+    return PastTask._make([0] * len(PastTask._fields))._replace(
+        items=1,
+        task_bytes=size,
+        prompt_bytes=size,
+        first_tokens=run.first_prompt,
+        calls=run.calls,
+        input_tokens=run.input_tokens,
+        output_tokens=run.output_tokens,
     )
-    forecasts = [forecast(past, prompt) for prompt in first_prompts]
-    totals = np.array([each.input_tokens + each.output_tokens for each in forecasts])
-    percentiles = np.quantile(totals, LEVELS, axis=1, method="hazen")
-    return np.column_stack([*percentiles, totals.mean(axis=1)])
 
 
 def score(runs: Sequence[Run], seeds: int, sample: int) -> Score:

@@ -224,7 +224,7 @@ def test_lists_that_are_mostly_empty_are_not_rounded_up(runtime):
 
 
 def test_a_long_prompt_is_priced_at_its_tier(runtime):
-    model = Model("gemini:gemini-2.5-pro")
+    model = Model("openai:gpt-5.4")
     low, high = model.resolved().tariff.tiers
     for tier, tokens in ((low, high.above // 4), (high, high.above * 2)):
         row = worker(model=model).preview("x" * 4 * tokens, runtime=runtime).roles[0]

@@ -72,11 +72,12 @@ def test_widths_respect_max_pack_and_fill_the_last_round():
 
 
 def test_requests_wait_for_the_model_and_for_reservations():
-    jobs = [verdict.Job(Figures(1, 0, 3), Figures(10))] * 5
+    jobs = [verdict.Job(Figures(1, 0, 3), Figures(10), Figures(2))] * 5
     assert verdict.duration(jobs, 1, 64, UNBOUNDED) == 3
     assert verdict.duration(jobs, 1, 4, UNBOUNDED) == 6
     assert verdict.duration(jobs, 3, 4, UNBOUNDED) == 4  # places are taken call by call
     assert verdict.duration(jobs, 1, 64, UNBOUNDED._replace(nanos=25)) == 9
+    assert verdict.duration(jobs, 3, 64, UNBOUNDED._replace(nanos=25)) == 5  # later ones are small
 
 
 def test_heavy_shared_text_packs_and_heavy_items_do_not(model, decide):

@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from retinue.blackboard.values import Value
 from retinue.cost import verdict
-from retinue.cost.estimate import FIRM, SECONDS, UNBOUNDED, Estimate, Size, in_sequence, mean
+from retinue.cost.estimate import (
+    FIRM,
+    NOTHING,
+    SECONDS,
+    UNBOUNDED,
+    Estimate,
+    Figures,
+    Size,
+    in_sequence,
+    mean,
+)
 from retinue.cost.forecast import Samples
 from retinue.cost.preview import Option, Verdict, as_usd
 from retinue.roles.forms import Duty
 from retinue.roles.packs import Pack
 from retinue.roles.role import Role
+from retinue.roles.sizing import Context
 
 if TYPE_CHECKING:
     from retinue.coordinator.estimator import Estimator
@@ -101,26 +112,37 @@ class Weighing:
         at_once = max(self._conversation(pack).at_once / width, 1)
         total = replace(in_sequence(parts).lasting(self._seconds(width, pack)), at_once=at_once)
         cost = total.expected
-        exceeds = self._misfit(width, pack) or self._overrun(total)
+        exceeds = self._misfit(width, pack) or self._overrun(total, pack)
         return Option(width, pack, as_usd(cost.nanos), cost.tokens, cost.seconds, exceeds), total
 
+    def _job(self, pack: int, item_bytes: float) -> verdict.Job:
+        role, each = self._fan.team, self._conversation(pack)
+        first = last = each.largest_request
+        if isinstance(role, Role) and min(self._room[:SECONDS]) < math.inf:
+            sizing = self._estimator.sizing(role, Pack(pack) if pack > 1 else Duty())
+            first, last = sizing.reservations(item_bytes, self._context(role))
+        return verdict.Job(each.expected, first, last)
+
+    def _context(self, role: Role[Any]) -> Context:
+        return self._estimator.context(role, self._inner, self._items.size)
+
+    def _is_ample(self, cost: Figures) -> bool:
+        return not cost.costs_more_than(self._room)
+
     def _seconds(self, width: int, pack: int) -> Samples:
-        largest, count = self._conversation(pack), self._items.count
-        jobs = {
-            size: verdict.Job(each.expected, each.largest_request)
-            for size in {count // width, pack}
-            for each in [self._conversation(size)]
-        }
-        rounds, all_held = 1.0, largest.largest_request.scaled(width)
-        needed = all_held.plus(largest.expected.scaled(width))
-        if largest.expected.seconds and (
-            width > largest.at_once or needed.costs_more_than(self._room)
-        ):
+        role, largest = self._fan.team, self._conversation(pack)
+        rounds, all_held = 1.0, largest.expected.plus(largest.largest_request).scaled(width)
+        if largest.expected.seconds and (width > largest.at_once or not self._is_ample(all_held)):
+            sizes, average = np.diff(self._edges(width)).tolist(), mean(self._items.size.likely)
+            jobs = {size: self._job(size, average) for size in set(sizes)}
             # Reservations may use what later stages will need, since they give it back.
-            in_order = [jobs[size] for size in np.diff(self._edges(width)).tolist()]
+            in_order = [jobs[size] for size in sizes]
             seconds = verdict.duration(in_order, largest.calls, largest.at_once, self._room)
             rounds = max(seconds / largest.expected.seconds, 1)
-        scenarios = largest.seconds_for(width, rounds)
+        seen_share = 1.0
+        if isinstance(role, Role):
+            seen_share = self._estimator.sizing(role, Duty()).workload.seen_share
+        scenarios = largest.seconds_for(width, rounds, seen_share)
         scenarios[FIRM] *= self._items.is_firm
         return scenarios
 
@@ -138,18 +160,25 @@ class Weighing:
             size = mean(items.size.likely) * pack
         else:
             size = float(np.add.reduceat(items.sizes, self._edges(width)[:-1]).max())
-        context = self._estimator.context(role, self._inner, items.size)
+        context = self._context(role)
         if misfit := self._estimator.sizing(role, Pack(pack)).misfit(size, context):
             return misfit
         timed_out = self._conversation(pack).samples[FIRM, SECONDS] >= role.limits.seconds
         return verdict.TIME_LIMIT if timed_out.mean() > 0.5 else None
 
-    def _overrun(self, total: Estimate) -> str | None:
+    def _overrun(self, total: Estimate, pack: int) -> str | None:
         """The last request here, and the last of all, must each be reserved at its worst."""
         cost, later = total.expected, self._later
-        after = total.headroom.at_least(later.expected.plus(later.headroom))
-        if cost.plus(after).costs_more_than(self._room):
+        if not self._is_ample(cost.plus(later.expected).plus(later.headroom)):
             return verdict.BUDGET
+        if not self._is_ample(cost.plus(total.largest_request)):  # close, so look more carefully
+            size = self._items.size
+            job = self._job(pack, size.ceiling if size.values else mean(size.likely))
+            last_call = job.cost.scaled(1 / max(self._conversation(pack).calls, 1))
+            to_start = job.first_reservation.minus(job.cost)
+            to_finish = job.later_reservation.minus(last_call)
+            if not self._is_ample(cost.plus(to_start.at_least(to_finish).at_least(NOTHING))):
+                return verdict.BUDGET
         is_late = cost.seconds + later.expected.seconds > self._room.seconds
         return verdict.DEADLINE if is_late else None
 
@@ -157,7 +186,7 @@ class Weighing:
         role, items = self._fan.team, self._items
         if not isinstance(role, Role) or items.count == 1:
             return None
-        context = self._estimator.context(role, self._inner, items.size)
+        context = self._context(role)
         one = self._estimator.sizing(role, Duty()).all_at_once(items.size, items.count, context)
         cost = chosen.expected
         return cost.tokens / one.tokens if self._is_free else cost.nanos / max(one.nanos, 1)

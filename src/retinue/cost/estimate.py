@@ -228,14 +228,19 @@ class Estimate:
         samples[:, SECONDS] = seconds
         return replace(self, samples=samples)
 
-    def seconds_for(self, count: float, rounds: float) -> Samples:
-        """The time that `count` of these take, side by side, in so many rounds."""
+    def seconds_for(self, count: float, rounds: float, seen_share: float) -> Samples:
+        """The time that `count` of these take, side by side, in so many rounds.
+
+        Only `seen_share` of the spread in their time sets one of them apart from another.
+        """
         seconds = self.samples[:, SECONDS]
         if self.shared_error >= 1:
             total = seconds * rounds
         else:  # the last round lasts as long as its slowest member
             slowest = (LEVELS ** (rounds / max(count, rounds)) * SCENARIOS).astype(int)
-            last = np.sort(seconds)[:, slowest[shuffle(1)]]
+            slowest = np.minimum(slowest, SCENARIOS - 1)
+            ordered = np.sort(seconds)
+            last = (ordered + (ordered[:, slowest] - ordered) * seen_share)[:, shuffle(1)]
             total = last + seconds.mean(axis=1, keepdims=True) * (rounds - 1)
         throttled: Samples = total + 60 * math.floor(max(count - 1, 0) * self.pace / 60)
         return throttled

@@ -30,7 +30,7 @@ _HIGH = SCENARIOS * 9 // 10  # the last scenario that the 90th percentile depend
 _CHECKS = 10  # how many prompts stand for the history when replays are checked against it
 _LIKELY_SLOPE = 0.4  # how far a trend is expected to be from its default, before any evidence
 _STRONG_EVIDENCE = 10.0  # the squared t statistic at which even an unlikely trend is half believed
-_LIKELY_SPREAD = 0.8  # the variation assumed around a lone past task, as a share of its size
+LIKELY_SPREAD = 0.8  # the variation assumed around a lone past task, as a share of its size
 _TINY = 1e-9
 
 
@@ -168,7 +168,7 @@ def _fill_in(
     count, typical = len(replays), replays.mean()
     spread = replays.std()
     if count < 3 or spread > _TINY * typical:  # three that agree exactly are believed
-        spread = np.hypot(spread, _LIKELY_SPREAD * typical / count)
+        spread = np.hypot(spread, LIKELY_SPREAD * typical / count)
 
     # With no finished task above it, an unfinished one is taken to need an average task more.
     unseen = typical if unfinished else 0.0

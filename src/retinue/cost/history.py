@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -124,6 +124,8 @@ class History:
 
     def __init__(self) -> None:
         self._lessons: dict[str, deque[Lesson]] = {}
+        self._own: dict[Subject, deque[Lesson]] = {}
+        self._rows: Counter[Subject] = Counter()
         self._cursors: dict[str, int] = {}
         self._remembered: dict[Hashable, tuple[object, Any]] = {}
 
@@ -135,10 +137,9 @@ class History:
         and depends on nothing but what the store holds.
         """
         lessons = tuple(self._lessons.get(subject.topic, ()))
-        _, contract, wording = subject
-        own = [each for each in lessons if each.wording == wording and each.contract == contract]
+        own = self._own.get(subject) or deque()
         if len(own) > RUNS_ALWAYS_CURRENT:
-            may_wait = sum([len(each.rows) for each in own]) * _SHARE_THAT_MAY_WAIT
+            may_wait = self._rows[subject] * _SHARE_THAT_MAY_WAIT
             last = own[-1]
             for each in reversed(own):
                 last = each if each.mark < last.mark else last
@@ -166,9 +167,20 @@ class History:
             page = await store.scan(SPACE, topic, after=cursor, last=_RUNS_FETCHED)
             if cursor == self._cursors.get(topic, 0):  # or else another run fetched some meanwhile
                 break
-        lessons = self._lessons.setdefault(topic, deque(maxlen=_RUNS_FETCHED))
-        lessons.extend(_parse(body) for body in page.bodies)
+        for body in page.bodies:
+            self._add(topic, _parse(body))
         self._cursors[topic] = page.cursor
+
+    def _add(self, topic: str, lesson: Lesson) -> None:
+        lessons = self._lessons.setdefault(topic, deque())
+        lessons.append(lesson)
+        subject = Subject(topic, lesson.contract, lesson.wording)
+        self._own.setdefault(subject, deque()).append(lesson)
+        self._rows[subject] += len(lesson.rows)
+        if len(lessons) > _RUNS_FETCHED:
+            oldest = lessons.popleft()
+            subject = Subject(topic, oldest.contract, oldest.wording)
+            self._rows[subject] -= len(self._own[subject].popleft().rows)
 
 
 def _parse(body: str) -> Lesson:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from retinue.cost.estimate import Quantity, around, spread_over
-from retinue.cost.forecast import PastTasks, Samples
+from retinue.cost.forecast import LIKELY_SPREAD, PastTasks, Samples
 from retinue.cost.history import Lesson, PastTask, Subject
 
 BYTES_PER_TOKEN = 4.0
@@ -149,6 +149,8 @@ class Past:
     result_items_a_token: Samples
     other_seconds: Samples
     tool_nanos: Samples
+    seen_share: float
+    """How much of a forecast's spread was seen between tasks. The rest is doubt about them all."""
 
     @classmethod
     def of(cls, seen: Columns, tokens_a_byte: float) -> Past:
@@ -166,6 +168,8 @@ class Past:
             rates = totals / items / output
             return np.where(cut, default if cut.all() else rates[~cut].mean(), rates)
 
+        seconds = seen.model_seconds + seen.other_seconds
+        variation = seconds.std() / max(seconds.mean(), 1e-9)
         return cls(
             PastTasks(first, calls, input_tokens, output, cut),
             packing,
@@ -173,14 +177,13 @@ class Past:
             for_each_token(seen.result_items, 0),
             seen.other_seconds,
             seen.tool_nanos / items,
+            float(variation / np.hypot(variation, LIKELY_SPREAD / len(seen))),
         )
 
 
 def wrapping(items: Quantity) -> Quantity:
     """The output tokens that go on numbering a pack's answers."""
-    tokens: Quantity = TOKENS_AROUND_AN_ITEM * items
-    tokens *= items > 1
-    return tokens
+    return np.where(items > 1, TOKENS_AROUND_AN_ITEM * items, 0.0)
 
 
 def _growth(seen: Columns) -> Samples:

@@ -23,7 +23,8 @@ class Job(NamedTuple):
     """One conversation."""
 
     cost: Figures
-    reservation: Figures
+    first_reservation: Figures
+    later_reservation: Figures
 
 
 def widths_for(items: int, max_pack: int, at_once: float = math.inf) -> list[int]:
@@ -55,8 +56,9 @@ def duration(jobs: Sequence[Job], calls: float, at_once: float, room: Figures) -
     nanos, tokens, _ = room
     now, ready = 0.0, [0.0] * len(jobs)
     in_flight: list[tuple[float, float, float]] = []  # when each ends, and what it gives back
-    for _ in range(turns):
-        for position, (cost, held) in enumerate(jobs):
+    for turn in range(turns):
+        for position, (cost, first, later) in enumerate(jobs):
+            held = later if turn else first
             now = max(now, ready[position])
             while in_flight and (
                 len(in_flight) + 1 > at_once or held.nanos > nanos or held.tokens > tokens

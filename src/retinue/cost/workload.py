@@ -106,6 +106,10 @@ class Workload:
     def is_learned(self) -> bool:
         return self._past is not None
 
+    @property
+    def seen_share(self) -> float:
+        return self._past.seen_share if self._past else 1
+
     def _guess(self, first: Quantity, items: int, *, firm: bool) -> Use:
         expect, bounds, model = self._expect, self._bounds, self.model
 

@@ -121,13 +121,25 @@ class Sizing:
         if facts.context_window:
             shared = self._shared_bytes(context)
             use = self.workload.likely(shared + task_bytes / items, shared + task_bytes, items)
-            # The last prompt of a loop is about twice as far above the first as the average is.
-            last = 2 * mean(use.input_tokens) / mean(use.calls) - mean(use.first_tokens)
             # The loop cuts a prompt by its bytes, however few tokens they turn out to be.
             uncut = (shared + task_bytes) / prompts.BYTES_PER_TOKEN
-            if max(last, uncut) + cap > facts.context_window:
+            if max(_last_prompt(use), uncut) + cap > facts.context_window:
                 return CONTEXT_WINDOW
         return None
+
+    def reservations(self, item_bytes: float, context: Context) -> tuple[Figures, Figures]:
+        """For the first request, and for the last, in which reported tokens replace bytes."""
+        shared = self._shared_bytes(context)
+        first = shared + item_bytes * self._items
+        use = self.workload.likely(
+            mean(self._shown(shared + item_bytes)), self._shown(first), self._items
+        )
+        last, rounds = first, mean(use.calls) - 1
+        if rounds >= 0.5:
+            growth = max(_last_prompt(use) - mean(use.first_tokens), 0)
+            newest = growth / max(rounds, 1)
+            last = mean(use.first_tokens) + growth - newest + newest * BYTES_PER_TOKEN
+        return self.footprint.largest_reservation(first), self.footprint.largest_reservation(last)
 
     def _fixed_bytes(self, context: Context) -> int:
         return self.footprint.fixed_bytes(tuple(label for label, _ in context))
@@ -209,7 +221,7 @@ class Sizing:
         return quantity[self._order] if isinstance(quantity, np.ndarray) else quantity
 
     def _largest_request(self, use: Use, first_bytes: float, calls: float) -> Figures:
-        """The last prompt of a loop is about twice as far above the first as the average is."""
+        """On the safe side: all in bytes, after a long loop."""
         growth = 2 * _high(use.input_tokens / use.calls - use.first_tokens) if calls > 1 else 0
         return self.footprint.largest_reservation(first_bytes + max(growth, 0) * BYTES_PER_TOKEN)
 
@@ -220,6 +232,11 @@ class Sizing:
         return 60 * max(
             spend.calls / (rate.requests or math.inf), tokens / (rate.tokens or math.inf)
         )
+
+
+def _last_prompt(use: Use) -> float:
+    """The last prompt of a loop is about twice as far above the first as the average is."""
+    return 2 * mean(use.input_tokens) / mean(use.calls) - mean(use.first_tokens)
 
 
 def _high(quantity: Quantity) -> float:
