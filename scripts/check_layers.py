@@ -23,6 +23,7 @@ LAYERS = (
     "coordinator",
     "reports",
     "evaluation",
+    "monitoring",
     "service",
     "cli",
 )

@@ -1,4 +1,4 @@
-"""Real Redis, Chroma and model servers on loopback, and a browser, for the length of a `with` block.
+"""Real Redis, Chroma and model servers on loopback, and a browser, for one `with` block.
 
 `python -m scripts.services [NAME...]` downloads what they need ahead of time.
 """

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from retinue.cli import evaluation_commands, memory_commands, monitoring_commands, service_commands
 from retinue.cli import options as o
 from retinue.protocol.errors import ConfigError
 
@@ -44,6 +45,8 @@ def preview(
     partial: o.Partial = False,
     shared: o.Shared = None,
     models: o.Models = None,
+    user: o.User = None,
+    conversation: o.Conversation = None,
     pilot: Annotated[
         int | None,
         Option(metavar="N", help="Run N items for real within the budget, then preview the rest."),
@@ -64,7 +67,7 @@ def preview(
 
     output = Output(as_json, html)
     limits = Limits(usd, tokens, seconds, partial)
-    job = Job.read(team, inputs or [], shared or [], models or [], limits)
+    job = Job.read(team, inputs or [], shared or [], models or [], limits, user, conversation)
     raise typer.Exit(previewing.preview(job, Place(ray, store), output, pilot, runs, fail_over))
 
 
@@ -78,6 +81,8 @@ def run(
     partial: o.Partial = False,
     shared: o.Shared = None,
     models: o.Models = None,
+    user: o.User = None,
+    conversation: o.Conversation = None,
     run_id: Annotated[
         str | None, Option(metavar="ID", help="Name the run. The same name and task resume it.")
     ] = None,
@@ -99,7 +104,7 @@ def run(
 
     output = Output(as_json, html)
     limits = Limits(usd, tokens, seconds, partial)
-    job = Job.read(team, inputs or [], shared or [], models or [], limits)
+    job = Job.read(team, inputs or [], shared or [], models or [], limits, user, conversation)
     raise typer.Exit(running.run(job, Place(ray, store), output, run_id, caller))
 
 
@@ -226,3 +231,8 @@ def cancel(run_id: o.RunId, store: o.Store = None) -> None:
     from retinue.cli import stored
 
     stored.cancel(store, run_id)
+
+
+app.add_typer(memory_commands.commands, name="memory")
+for module in (evaluation_commands, monitoring_commands, service_commands):
+    app.add_typer(module.commands)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 import typing
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from retinue.cli.inputs import Reader, Takes
@@ -14,6 +14,7 @@ from retinue.coordinator.cast import Cast
 from retinue.coordinator.fan_out import FanOut
 from retinue.coordinator.runtime import Runtime
 from retinue.cost.budget import DEFAULT_USD, Budget
+from retinue.memory.scope import Scope
 from retinue.models.model import Model
 from retinue.models.providers import COMPATIBLE, split_name
 from retinue.protocol.errors import ConfigError, clip
@@ -98,6 +99,7 @@ class Job:
     shared: Mapping[str, Any]
     budget: Budget | None
     limits: Limits
+    scope: Scope = field(default_factory=Scope)
 
     @classmethod
     def read(
@@ -107,14 +109,17 @@ class Job:
         shared: Sequence[str],
         models: Sequence[str],
         limits: Limits,
+        user: str | None = None,
+        conversation: str | None = None,
     ) -> Job:
+        scope = Scope(user, conversation)
         crew = Crew.load(address, pairs("--model", models))
         budget, reader = limits.budget(crew), Reader()
         values = {
             name: reader.task([argument], Takes.TEXT)
             for name, argument in pairs("--shared", shared).items()
         }
-        return cls(crew, reader.task(inputs, crew.takes), values, budget, limits)
+        return cls(crew, reader.task(inputs, crew.takes), values, budget, limits, scope)
 
 
 @dataclass(frozen=True)

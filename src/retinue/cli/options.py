@@ -32,6 +32,10 @@ Shared = Annotated[
 Models = Annotated[
     list[str] | None, Option("--model", metavar="ROLE=NAME", help="Give a role another model.")
 ]
+User = Annotated[str | None, Option("--user", metavar="ID", help="Whose memory to use.")]
+Conversation = Annotated[
+    str | None, Option("--conversation", metavar="ID", help="Make it a turn of this conversation.")
+]
 Team = Annotated[
     str | None,
     Option("--team", metavar="TEAM.py[:name]", help="The team's file, if the run cannot find it."),

@@ -35,7 +35,9 @@ def preview(
                 tell(trial)
                 say("The pilot did not complete, so the rest was not previewed.")
                 return EXIT_CODES[trial.status]
-        estimate = runtime._preview(job.crew.team, job.task, job.budget, job.shared, runs)
+        estimate = runtime._preview(
+            job.crew.team, job.task, job.budget, job.shared, runs, **vars(job.scope)
+        )
     if output.as_json:
         fields = from_json(estimate.to_json())
         if trial:
@@ -63,6 +65,10 @@ def _run_pilot(job: Job, count: int, runtime: Runtime) -> tuple[Run[Any], Job]:
     require_count("--pilot", count)
     if not job.limits.bounds_spending:
         raise ConfigError("--pilot calls models for real, so it needs --budget or --tokens.")
+    if job.scope.conversation:
+        raise ConfigError(
+            "A pilot would become a turn of the conversation. Leave out --conversation."
+        )
     items = len(job.task) if isinstance(job.task, list | dict) else 1
     if items <= count:
         raise ConfigError(f"--pilot {count} needs more than {count} items, but there are {items}.")

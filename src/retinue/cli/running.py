@@ -59,6 +59,7 @@ def start(job: Job, runtime: Runtime, run_id: str | None = None, caller: Any = N
             run_id=run_id,
             caller=caller,
             source=crew.source,
+            **vars(job.scope),
         ),
         Progress(crew.cast.roles, budget, spent),
     )

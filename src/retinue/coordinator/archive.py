@@ -146,7 +146,11 @@ async def _summary(store: Store, listed: Listed, alive: set[str]) -> RunSummary 
             return None
     except Damaged as damage:
         return summary(Status.FAILED, str(damage), Cost())
-    if ending := state.ending:
-        return summary(ending.status, ending.reason, ending.cost)
-    cost = Cost.of(await Journal(store, listed.id).all(Charge, CHARGES))
+    ending = state.ending
+    if ending and not state.start.scope.conversation:  # whose summary is paid for after the end
+        cost = ending.cost
+    else:
+        cost = Cost.of(await Journal(store, listed.id).all(Charge, CHARGES))
+    if ending:
+        return summary(ending.status, ending.reason, cost)
     return summary(Status.RUNNING, None if state.owner.lease.id in alive else ABANDONED, cost)

@@ -110,12 +110,14 @@ class Dispatcher:
             execution.learn(execution.cast.shape_subject(role), calls)
         return reply.context_ref
 
-    async def answer(self, assignment: Assignment, question: host.RunTeam | host.RunScript) -> Any:
+    async def answer(self, assignment: Assignment, question: host.Question) -> Any:
         execution, message = self._execution, assignment.message
         if isinstance(question, host.RunScript):
             model = execution.cast.routes[message.recipient][question.position].model
             assert isinstance(model, ScriptedModel)
             return await model.answer(question.prompt)
+        if not isinstance(question, host.RunTeam):
+            return await execution.memory.consult(assignment, question)
         role, position = execution.cast.roles[message.recipient], question.position
         given = await execution.board.read(question.ref)
         calls = self._calls.setdefault(message.id, defaultdict(float))

@@ -12,6 +12,7 @@ import numpy as np
 
 from retinue.coordinator.cast import Cast
 from retinue.coordinator.functions import FunctionSizing
+from retinue.coordinator.memory_cost import recalled, with_embeddings
 from retinue.coordinator.outlook import Outlook
 from retinue.coordinator.topology import Topology
 from retinue.cost.estimate import Estimate, Size, Spend, mean, shuffle
@@ -19,6 +20,7 @@ from retinue.cost.forecast import SCENARIOS, Samples
 from retinue.cost.history import History, Lesson
 from retinue.cost.learning import Columns, relevant_lessons
 from retinue.cost.workload import Workload
+from retinue.memory.scope import Scope
 from retinue.roles import prompts
 from retinue.roles.footprint import Footprint
 from retinue.roles.forms import Duty
@@ -34,9 +36,10 @@ class Estimator:
     """Serves one preview, or one run with all its decisions."""
 
     def __init__(
-        self, cast: Cast, history: History, seeded: Mapping[str, Size], premium: float
+        self, cast: Cast, history: History, seeded: Mapping[str, Size], premium: float, scope: Scope
     ) -> None:
         self.cast = cast
+        self.scope = scope
         self.premium = premium
         self.bases: dict[str, str] = {}
         self.seeded = seeded
@@ -48,9 +51,10 @@ class Estimator:
 
     def estimate(self, team: Team, size: Size, outlook: Outlook, duty: Duty = Duty()) -> Estimate:
         if isinstance(team, Role):
-            return self.sizing(team, duty).estimate(size, self.context(team, outlook, size))
+            own = self.sizing(team, duty).estimate(size, self.context(team, outlook, size))
+            return with_embeddings(own, team, size)
         if isinstance(team, FunctionRole):
-            return self._function(team).estimate(self, size, outlook)
+            return with_embeddings(self._function(team).estimate(self, size, outlook), team, size)
         assert isinstance(team, Topology)
         estimate = team._estimate(self, size, outlook)
         if not self.cast.has_shapes(team):
@@ -78,7 +82,8 @@ class Estimator:
             (name, self.seeded.get(name) or self._written(name, outlook, task))
             for name in role.reads
         ]
-        return [*((name, size) for name, size in read if size is not task), *outlook.attached]
+        shown = [(name, size) for name, size in read if size is not task]
+        return [*shown, *outlook.attached, *recalled(role, self.scope)]
 
     def shapes(self, team: Team) -> Shapes | None:
         """For each thing that the team has counted in past runs, scenarios of the count."""

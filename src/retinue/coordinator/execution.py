@@ -29,6 +29,7 @@ from retinue.coordinator.records import (
     load_state,
     release,
 )
+from retinue.coordinator.remembering import RunMemory
 from retinue.coordinator.run import Run, load_run
 from retinue.coordinator.topology import Step
 from retinue.cost import history
@@ -78,9 +79,18 @@ class Execution:
         # A listener that shows only progress should not change how requests are sent.
         streaming = listener is not None and getattr(listener, "wants_tokens", True)
         self.ticket = Ticket(
-            start.id, owner.epoch, start.nonce, owner.budget, start.caller, keys, streaming
+            start.id,
+            owner.epoch,
+            start.nonce,
+            owner.budget,
+            start.caller,
+            keys,
+            streaming,
+            start.scope,
+            start.rehearsal,
         )
         self.dispatcher = Dispatcher(self, fleet)
+        self.memory = RunMemory(self, fleet.memories)
         self.is_partial = bool(owner.budget and owner.budget.partial)
         self._state = state
         self._limits = limits_of(owner.budget)
@@ -91,6 +101,15 @@ class Execution:
         self._body: asyncio.Task[ContextRef] | None = None
         self._interruption: Stop | None = None
 
+    async def open(self) -> None:
+        """Finds the mistakes that only loading shows, before anything is spent."""
+        await self.dispatcher.open()
+        await self.memory.open()
+
+    def close(self) -> None:
+        self.dispatcher.close()
+        self.memory.close()
+
     def emit(self, event: Event) -> None:
         if isinstance(event, Charge):
             self._charges.append(event)
@@ -98,7 +117,8 @@ class Execution:
             self._listener(event)
 
     def learn(self, subject: history.Subject, row: Any) -> None:
-        if not (self.cast.scripted and subject.topic.startswith("shape|")):
+        is_made_up = self.cast.scripted and subject.topic.startswith("shape|")
+        if not (is_made_up or self.ticket.rehearsal):
             self._learned[subject].append(row)
 
     def learn_shape(self, team: Team, step: Step, counts: Mapping[str, float]) -> None:
@@ -169,7 +189,10 @@ class Execution:
             await forfeit_abandoned(self.journal)
             if failure := await compensation.failure_being_undone(self.journal):
                 raise failure
-        return await Step(self, "0", "user", replaying).perform(self.cast.team, TASK_REF)
+        output = await Step(self, "0", "user", replaying).perform(self.cast.team, TASK_REF)
+        if self.ticket.scope.conversation and not self.ticket.rehearsal:
+            await self.memory.keep_turn(TASK_REF, output)
+        return output
 
     async def _watch(self) -> None:
         """Notices a cancellation or a takeover from another process, and shows that it is alive."""

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from retinue.coordinator import ray_start
 from retinue.coordinator.host import Definition, Parcel
 from retinue.coordinator.link import AsItIs, Link, LocalLink
+from retinue.coordinator.remembering import Memories
 from retinue.protocol.errors import ConfigError
 from retinue.roles.role import Member
 from retinue.store import is_redis
@@ -27,6 +28,7 @@ class Shipment(NamedTuple):
 class LocalFleet:
     def __init__(self, store: Store) -> None:
         self._link = LocalLink(store)
+        self.memories = Memories(store)
 
     async def prepare(self, definitions: list[Definition]) -> list[Shipment]:
         # The host holds the role for as long as the digest is in use, so its id is not reused.
@@ -41,6 +43,7 @@ class LocalFleet:
 
     async def aclose(self) -> None:
         await self._link.aclose()
+        await self.memories.aclose()
 
     def disconnect(self) -> None:
         pass
@@ -50,6 +53,7 @@ class RayFleet:
     """An actor outlasts changes to its role: a new definition is loaded beside the old."""
 
     def __init__(self, store: Store, address: str, on_connect: Callable[[], None]) -> None:
+        self.memories = Memories(store, self._connect)
         self._on_connect = on_connect
         self._location = store.location
         self._address = address
@@ -86,6 +90,7 @@ class RayFleet:
         if self._connecting:
             await asyncio.wait([self._connecting])
         await asyncio.gather(*(link.aclose() for link in self._links.values()), *self._closing)
+        await self.memories.aclose()
 
     def disconnect(self) -> None:
         if self._connecting and self._connecting.done() and not self._connecting.exception():

@@ -9,12 +9,13 @@ import os
 import secrets
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from retinue.blackboard.board import Board
 from retinue.blackboard.values import Codec
 from retinue.cost.guard import Guard
 from retinue.cost.history import PastTask
+from retinue.memory.knowledge import Request
 from retinue.models.caller import Models, Route
 from retinue.protocol.chat import Answer, Prompt
 from retinue.protocol.errors import ConfigError, RetinueError, Stop, describe
@@ -54,6 +55,9 @@ class RunTeam(NamedTuple):
 class RunScript(NamedTuple):
     position: int
     prompt: Prompt
+
+
+Question: TypeAlias = RunTeam | RunScript | Request
 
 
 # From the driver. `run` is a number that the driver gives each execution.
@@ -129,7 +133,7 @@ class Asked(NamedTuple):
     run: int
     message_id: str
     question_id: int
-    question: RunTeam | RunScript
+    question: Question
 
 
 class Withdrawn(NamedTuple):
@@ -273,6 +277,9 @@ class _Guest:
         answer: Answer = await self._ask(task, RunScript(position, prompt))
         return answer
 
+    async def consult(self, task: Task, request: Request) -> Any:
+        return await self._ask(task, request)
+
     async def _work(self, task: Task) -> None:
         reply = await handle(task)
         del self._working[task.step]
@@ -291,7 +298,7 @@ class _Guest:
             stop = Stop.of(error or cancelled, message.recipient)
             self._host.send(Replied(self._run, reply_to(message, stop), None))
 
-    async def _ask(self, task: Task, question: RunTeam | RunScript) -> Any:
+    async def _ask(self, task: Task, question: Question) -> Any:
         host, id = self._host, next(self._host.question_ids)
         host.questions[id] = asyncio.get_running_loop().create_future()
         self._share_classes()

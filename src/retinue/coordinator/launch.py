@@ -25,6 +25,7 @@ from retinue.coordinator.records import Owner, Start, State
 from retinue.coordinator.run import Run, load_run, undecided
 from retinue.cost.budget import Budget
 from retinue.cost.history import History
+from retinue.memory.scope import Scope
 from retinue.protocol.errors import BoardError, ConfigError, Stop
 from retinue.protocol.events import Event
 from retinue.protocol.messages import ContextRef
@@ -34,6 +35,7 @@ from retinue.roles.role import declared_classes
 from retinue.roles.work import MESSAGES
 from retinue.store.base import Record, Store
 from retinue.store.journal import Journal, adapter_for, record
+from retinue.tools.controls import Rehearsal
 
 MAX_CALLER_BYTES = 64 * 1024
 
@@ -49,10 +51,13 @@ class Order:
 
     seeds: Mapping[str, Value]
     caller: Any
+    scope: Scope
     digest: str
 
     @classmethod
-    def of(cls, codec: Codec, task: Any, shared: Mapping[str, Any], caller: Any = None) -> Order:
+    def of(
+        cls, codec: Codec, task: Any, shared: Mapping[str, Any], scope: Scope, caller: Any = None
+    ) -> Order:
         seeds, digest = {}, hashlib.sha256()
         for name, value in sorted({**shared, TASK: task}.items()):
             try:
@@ -70,7 +75,9 @@ class Order:
         if not is_fit:
             raise ConfigError(f"caller= takes plain JSON of at most {MAX_CALLER_BYTES // 1024} KB.")
         digest.update(identity.dump())
-        return cls(seeds, identity.data, digest.hexdigest())
+        if scope:
+            digest.update(to_json(scope))
+        return cls(seeds, identity.data, scope, digest.hexdigest())
 
 
 class Launch:
@@ -81,6 +88,7 @@ class Launch:
         budget: Budget | None,
         listener: Callable[[Event], None] | None = None,
         source: str | None = None,
+        rehearsal: Rehearsal | None = None,
     ) -> None:
         if not (run_id is None or (isinstance(run_id, str) and _RUN_ID.fullmatch(run_id))):
             raise ConfigError(
@@ -95,7 +103,10 @@ class Launch:
         )
         self._budget = budget
         self._listener = listener
+        self.has_executed = False
+        """False if all that it did was to find the run completed."""
         self._source = source
+        self._rehearsal = rehearsal
         self._execution: Execution | None = None
         self._loading: asyncio.Task[None] | None = None
         self._is_cancelled = False
@@ -112,11 +123,13 @@ class Launch:
             if self.is_named and (state := await records.find_state(store, self.run_id)):
                 if state.start.task_digest != order.digest:
                     raise ConfigError(
-                        f"Run {self.run_id} already exists with another task, shared value or "
-                        "caller. Use a new run_id."
+                        f"Run {self.run_id} already exists with another task, shared value, "
+                        "caller, user or conversation. Use a new run_id."
                     )
                 return await self.resume(store, fleet, history)
-            estimator = await make_estimator(self.cast, store, history, order.seeds, self._budget)
+            estimator = await make_estimator(
+                self.cast, store, history, order.seeds, self._budget, order.scope
+            )
             start = Start(
                 id=self.run_id,
                 team=self.cast.team.name,
@@ -128,6 +141,9 @@ class Launch:
                 caller=order.caller,
                 source=self._source,
                 preview=make_preview(estimator, self._budget),
+                scope=order.scope,
+                has_memory=bool(order.scope) or any(r.memory for r in self.cast.roles.values()),
+                rehearsal=self._rehearsal,
             )
             state = State(start, Owner.after(0, self._budget), None)
             execution = Execution(
@@ -164,13 +180,13 @@ class Launch:
             decisions = [await _decision(board.journal, choice)] if choice else []
             if state.ending and state.ending.status is Status.COMPLETED:
                 return await load_run(board, state)
-            budget = self._budget or state.owner.budget
+            budget, scope = self._budget or state.owner.budget, state.start.scope
             names = (*state.start.shared, TASK)
             seeds = {
                 name: await board.read(ContextRef(namespace=name, key=SEEDED_KEY)) for name in names
             }
             self.cast.check(budget, state.start.shared)
-            estimator = await make_estimator(self.cast, store, history, seeds, budget)
+            estimator = await make_estimator(self.cast, store, history, seeds, budget, scope)
             has_begun = (await store.scan(board.journal.space, MESSAGES, last=1)).bodies
             refusal = None if has_begun else make_preview(estimator, budget).refusal
             state = replace(state, owner=Owner.after(state.owner.epoch, budget))
@@ -189,7 +205,7 @@ class Launch:
             if self._is_cancelled:
                 raise asyncio.CancelledError
             if refusal is None:
-                self._loading = asyncio.create_task(execution.dispatcher.open())
+                self._loading = asyncio.create_task(execution.open())
                 await self._loading
             is_ours, _ = await asyncio.gather(
                 records.claim(store, self.run_id, state.owner, first),
@@ -197,12 +213,12 @@ class Launch:
             )
             if not is_ours:
                 return None
-            self._execution = execution
+            self._execution, self.has_executed = execution, True
             if self._is_cancelled:
                 self.cancel()
             return await execution.run(refusal)
         finally:
-            execution.dispatcher.close()
+            execution.close()
             self._execution = self._loading = None
 
 

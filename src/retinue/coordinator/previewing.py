@@ -9,6 +9,7 @@ from retinue.blackboard.board import TASK
 from retinue.blackboard.values import Value
 from retinue.coordinator.cast import Cast
 from retinue.coordinator.estimator import Estimator
+from retinue.coordinator.memory_cost import with_summary
 from retinue.coordinator.outlook import Outlook
 from retinue.cost.budget import DEFAULT_USD, Budget
 from retinue.cost.estimate import FIRM, HIGH, LIKELY, LOW, Estimate, Figures, Size, Spend, mean
@@ -25,6 +26,7 @@ from retinue.cost.preview import (
     RoleRow,
     as_usd,
 )
+from retinue.memory.scope import Scope
 from retinue.protocol.chat import Usage
 from retinue.roles.forms import Duty
 from retinue.roles.role import Role
@@ -46,18 +48,21 @@ async def make_estimator(
     history: History,
     seeds: Mapping[str, Value],
     budget: Budget | None,
+    scope: Scope,
 ) -> Estimator:
     if store:
         topics = [cast.subject(role).topic for role in cast.roles.values()]
         topics += [cast.shape_subject(team).topic for team in cast.teams if cast.has_shapes(team)]
         await history.refresh(store, topics)
     sizes = {name: Size.of(value) for name, value in seeds.items()}
-    return Estimator(cast, history, sizes, (budget or Budget()).speed_premium)
+    return Estimator(cast, history, sizes, (budget or Budget()).speed_premium, scope)
 
 
 def make_preview(estimator: Estimator, budget: Budget | None, runs: int = 1) -> Preview:
     cast, limits = estimator.cast, limits_of(budget)
     one = estimator.estimate(cast.team, estimator.seeded[TASK], Outlook(limits))
+    if estimator.scope.conversation:
+        one = with_summary(one, cast, estimator.seeded[TASK])
     total = one.times(runs, most=runs) if runs > 1 else one
     ceiling = total.ceiling
     # Where nothing varies, rounding could put the figures out of order.

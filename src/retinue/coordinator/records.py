@@ -6,16 +6,18 @@ import asyncio
 import secrets
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from retinue.cost.budget import Budget, Cost
 from retinue.cost.preview import Preview
+from retinue.memory.scope import Scope
 from retinue.protocol.errors import ConfigError, StoreError
 from retinue.protocol.messages import ContextRef
 from retinue.protocol.status import Cause, Status
 from retinue.store.base import Blocked, Commit, Hold, Record, Settlement, Store
 from retinue.store.journal import Journal, parse, record
+from retinue.tools.controls import Rehearsal
 
 RUN, OWNERS, ENDINGS = "run", "owners", "endings"
 INDEX = "runs"
@@ -38,6 +40,9 @@ class Start:
     source: str | None
     """The team's file and name, if the command line started it."""
     preview: Preview
+    scope: Scope = field(default_factory=Scope)
+    has_memory: bool = False
+    rehearsal: Rehearsal | None = None
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,8 @@ class Listed:
     id: str
     team: str
     at: float
+    space: str | None = None
+    """Its user's, so that the user can be erased."""
 
 
 @dataclass(frozen=True)
@@ -158,9 +165,9 @@ async def release(store: Store, owner: Owner) -> None:
 
 
 async def list_run(store: Store, start: Start) -> None:
-    await store.commit(
-        Commit(INDEX, [record(INDEX, start.id, Listed(start.id, start.team, start.at))])
-    )
+    space = None if start.scope.user is None else start.scope.space
+    listed = Listed(start.id, start.team, start.at, space)
+    await store.commit(Commit(INDEX, [record(INDEX, start.id, listed)]))
 
 
 async def is_at_work(store: Store, state: State) -> bool:

@@ -22,6 +22,7 @@ from retinue.protocol.events import Charge
 from retinue.protocol.messages import ContextRef, Message
 from retinue.protocol.status import Cause, Status
 from retinue.roles.people import DECISIONS, PENDING, Decision, Handover, Pending
+from retinue.roles.recall import WARNINGS
 from retinue.roles.team import OutputT
 from retinue.store.journal import Journal
 
@@ -55,6 +56,8 @@ class Run(Generic[OutputT]):
         self.handover: Handover | None = None
         """For a run that did not complete: the task that stopped it, and what was tried."""
         self.compensations: tuple[Compensation, ...] = ending.compensations if ending else ()
+        self.warnings: tuple[str, ...] = ()
+        """What the run went on without, such as a memory that was down."""
         self._state = state
         self._output = Value(None)
         self._codec = board.codec
@@ -106,6 +109,7 @@ class Run(Generic[OutputT]):
             "pending": self.pending,
             "handover": self.handover,
             "compensations": self.compensations,
+            "warnings": self.warnings,
             "preview": from_json(self.preview.to_json()),
         }
         return to_json(fields, indent=2, inf_nan_mode="null", fallback=str).decode()
@@ -146,6 +150,8 @@ async def load_run(board: Board, state: State, charges: Sequence[Charge] | None 
         run.handover = Handover(**packet)
     if ending and (ending.status is Status.WAITING or ending.compensations):
         run.pending = await undecided(journal)
+    if state.start.has_memory:
+        run.warnings = tuple(await journal.all(str, WARNINGS))
     return run
 
 

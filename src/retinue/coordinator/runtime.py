@@ -7,7 +7,7 @@ import atexit
 import logging
 import os
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from decimal import Decimal
@@ -16,7 +16,8 @@ from typing import Any, Self, TypeVar
 
 from retinue import store as stores
 from retinue.blackboard.values import Codec
-from retinue.coordinator import archive
+from retinue.coordinator import archive, forgetting
+from retinue.coordinator.aftermath import Aftermath, AfterRun
 from retinue.coordinator.archive import RunSummary
 from retinue.coordinator.cast import Cast
 from retinue.coordinator.containment import contain_exits
@@ -29,6 +30,8 @@ from retinue.cost.budget import Account, Budget
 from retinue.cost.history import History
 from retinue.cost.money import to_usd
 from retinue.cost.preview import Preview
+from retinue.memory.knowledge import Knowledge, Request
+from retinue.memory.scope import Scope
 from retinue.models.model import Model
 from retinue.protocol.checks import require_amount, require_count
 from retinue.protocol.errors import ConfigError, StoreError
@@ -37,6 +40,7 @@ from retinue.roles.team import Team
 from retinue.roles.work import inside_a_role
 from retinue.store.base import Balance, Store
 from retinue.store.sqlite import MEMORY
+from retinue.tools.controls import Rehearsal
 
 T = TypeVar("T")
 
@@ -54,6 +58,8 @@ class Runtime:
         ray: str | None = "local",
         store: str | os.PathLike[str] | None = None,
         models: Mapping[str, Model | str] | None = None,
+        *,
+        after_run: Sequence[AfterRun] = (),
     ) -> None:
         if not (ray is None or (isinstance(ray, str) and ray)):
             raise ConfigError(f"ray= is 'local', a cluster's address or None, not {ray!r}.")
@@ -65,6 +71,7 @@ class Runtime:
             )
         self._models = {name: Model.of(model) for name, model in (models or {}).items()}
         self._history = History()
+        self._aftermath = Aftermath(after_run)
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
@@ -72,6 +79,7 @@ class Runtime:
         self._store: Store | None = None
         self._fleet: Fleet | None = None
         self._launches: dict[Launch, asyncio.Task[Any]] = {}
+        self._is_closing = False
         self._is_closed = False
 
     def __enter__(self) -> Self:
@@ -89,8 +97,10 @@ class Runtime:
     def close(self) -> None:
         """Cancels the runs that are still going, and stops all that this runtime started."""
         with self._lock:
-            was_closed, self._is_closed = self._is_closed, True
-        if was_closed or self._loop is None or self._thread is None:
+            if self._is_closing:
+                return
+            self._is_closing, self._is_closed = True, self._loop is None
+        if self._loop is None or self._thread is None:
             return
         atexit.unregister(self.close)
         try:
@@ -122,7 +132,21 @@ class Runtime:
     def prune(self, older_than: float) -> list[str]:
         """Deletes the runs that ended more than so many seconds ago, and gives their ids."""
         require_amount("older_than", older_than)
+        self._with_store(lambda store, _: forgetting.sweep_expired(store), None)
         return self._with_store(archive.prune_runs, older_than)
+
+    def forget(self, user: str) -> list[str]:
+        """Erases a user's conversations, facts, passages and runs, and gives the runs' ids."""
+        if Scope(user).user is None:
+            raise ConfigError("forget() needs a user.")
+
+        async def forget(store: Store, user: str) -> list[str]:
+            if store is not self._store:
+                return []
+            librarian = (await self._open_fleet(store)).memories.librarian
+            return await forgetting.forget_user(store, librarian, user)
+
+        return self._with_store(forget, user)
 
     def spent(self, account: Account) -> Decimal:
         """The dollars charged to an account in its present day or month."""
@@ -136,15 +160,19 @@ class Runtime:
         budget: Budget | None = None,
         shared: Mapping[str, Any] | None = None,
         runs: int = 1,
+        user: str | None = None,
+        conversation: str | None = None,
     ) -> Preview:
         require_count("runs", runs)
         cast = Cast(team, self._models)
         cast.check(budget, _as_shared(shared))
-        order = Order.of(Codec(), task, _as_shared(shared))
+        order = Order.of(Codec(), task, _as_shared(shared), Scope(user, conversation))
 
         async def preview() -> Preview:
             store = await self._open_store() if stores.exists(self._location) else None
-            estimator = await make_estimator(cast, store, self._history, order.seeds, budget)
+            estimator = await make_estimator(
+                cast, store, self._history, order.seeds, budget, order.scope
+            )
             return make_preview(estimator, budget, runs)
 
         return self._submit(preview).result()
@@ -159,11 +187,14 @@ class Runtime:
         shared: Mapping[str, Any] | None = None,
         run_id: str | None = None,
         caller: Any = None,
+        user: str | None = None,
+        conversation: str | None = None,
         source: str | None = None,
+        rehearsal: Rehearsal | None = None,
     ) -> Handle[T]:
-        launch = Launch(Cast(team, self._models), run_id, budget, listener, source)
+        launch = Launch(Cast(team, self._models), run_id, budget, listener, source, rehearsal)
         launch.cast.check(budget, _as_shared(shared))
-        order = Order.of(launch.codec, task, _as_shared(shared), caller)
+        order = Order.of(launch.codec, task, _as_shared(shared), Scope(user, conversation), caller)
         return self._launch(launch, partial(launch.start, order=order))
 
     def _stream(self, team: Team[T], task: Any, **options: Any) -> Stream[T]:
@@ -181,16 +212,37 @@ class Runtime:
         launch = Launch(Cast(team, self._models), run_id, budget, listener)
         return self._launch(launch, partial(launch.resume, choice=choice))
 
+    def _consult(
+        self,
+        knowledge: Knowledge,
+        request: Request,
+        user: str | None,
+        budget: Budget | None,
+        on_document: Callable[[], None] | None = None,
+    ) -> Any:
+        scope = Scope(user)
+
+        async def consult() -> Any:
+            librarian = (await self._open_fleet(await self._open_store())).memories.librarian
+            return await librarian.serve_alone(knowledge, request, scope, budget, on_document)
+
+        return self._submit(consult).result()
+
     def _launch(
         self, launch: Launch, begin: Callable[[Store, Fleet, History], Awaitable[Run[Any]]]
     ) -> Handle[Any]:
         async def run() -> Run[Any]:
             task = asyncio.current_task()
             assert task is not None
+            if self._is_closing:
+                raise ConfigError(_CLOSED)
             self._launches[launch] = task
             try:
                 store = await self._open_store()
-                return await begin(store, await self._open_fleet(store), self._history)
+                ended = await begin(store, await self._open_fleet(store), self._history)
+                if launch.has_executed:
+                    self._aftermath.add(ended)
+                return ended
             except asyncio.CancelledError:
                 raise ConfigError("The run was cancelled before it started.") from None
             finally:
@@ -216,7 +268,7 @@ class Runtime:
             raise ConfigError(_NOT_FROM_A_ROLE)
         with self._lock:
             if self._is_closed:
-                raise ConfigError("This Runtime is closed.")
+                raise ConfigError(_CLOSED)
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
                 self._loop.call_soon(contain_exits)
@@ -255,6 +307,9 @@ class Runtime:
             launch.cancel()
         if self._launches:
             await asyncio.wait(self._launches.values())
+        await self._aftermath.drain()  # these may still use the runtime
+        with self._lock:
+            self._is_closed = True
         if self._fleet:
             await self._fleet.aclose()
         if self._store:
@@ -265,6 +320,7 @@ class Runtime:
             await asyncio.wait(leftover, timeout=1)
 
 
+_CLOSED = "This Runtime is closed."
 _NOT_FROM_A_ROLE = (
     "A role or a tool cannot start a run of its own, which would escape the budget. "
     "Use `await ctx.run(team, task)` in a function role."

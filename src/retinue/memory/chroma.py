@@ -75,14 +75,14 @@ class Chroma:
 
     def remove(self, shelf: Shelf, ids: Sequence[str]) -> None:
         with self._reporting():
-            for start in range(0, len(ids), BATCH):
-                self._own(shelf).delete(ids=list(ids[start : start + BATCH]))
+            _delete(self._own(shelf), ids)
 
     def forget(self, shelf: Shelf) -> None:
         with self._reporting():
-            collection = self._collection(shelf, private=True)
-            found = collection.get(where={"user": digest(shelf.user)}, include=[])
-        self.remove(shelf, found["ids"])
+            collection = self._opened(shelf, private=True)  # whatever its embedder is by now
+            _delete(
+                collection, collection.get(where={"user": digest(shelf.user)}, include=[])["ids"]
+            )
 
     def nearest(
         self, shelf: Shelf, vector: Vectors, filters: Sequence[Where], count: int
@@ -103,6 +103,15 @@ class Chroma:
         return self._collection(shelf, private=shelf.user is not None)
 
     def _collection(self, shelf: Shelf, *, private: bool) -> Any:
+        collection = self._opened(shelf, private=private)
+        if (made_with := (collection.metadata or {}).get("embedder")) != shelf.embedder:
+            raise ConfigError(
+                f"The knowledge base {shelf.name} was embedded with {made_with}, so it cannot be "
+                f"used with {shelf.embedder}. Give it another name, and add its documents again."
+            )
+        return collection
+
+    def _opened(self, shelf: Shelf, *, private: bool) -> Any:
         name = f"{shelf.name}.{'users' if private else 'shared'}"
         if (collection := self._collections.get(name)) is None:
             with self._lock:
@@ -113,11 +122,6 @@ class Chroma:
                     metadata={"embedder": shelf.embedder},
                     embedding_function=None,  # the default downloads a model of its own
                 )
-        if (made_with := (collection.metadata or {}).get("embedder")) != shelf.embedder:
-            raise ConfigError(
-                f"The knowledge base {shelf.name} was embedded with {made_with}, so it cannot be "
-                f"used with {shelf.embedder}. Give it another name, and add its documents again."
-            )
         return collection
 
     def _connect(self) -> Any:
@@ -165,6 +169,11 @@ class Chroma:
 def _require_extra() -> None:
     if not all(map(find_spec, ("chromadb", "filelock", "huggingface_hub"))):
         raise ConfigError("Knowledge needs Chroma. Install it with: pip install 'retinue[memory]'")
+
+
+def _delete(collection: Any, ids: Sequence[str]) -> None:
+    for start in range(0, len(ids), BATCH):
+        collection.delete(ids=list(ids[start : start + BATCH]))
 
 
 def _condition(name: str, value: Any) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def _sections(text: str) -> Iterator[tuple[str, str]]:
     def section() -> tuple[str, str]:
         return " > ".join(path.values()), re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip()
 
-    for line in map(str.rstrip, text.splitlines()):
+    for line in map(str.rstrip, text.replace("\N{NO-BREAK SPACE}", " ").splitlines()):
         if (mark := _FENCE.match(line)) and fence in (None, mark[1]):
             fence = None if fence else mark[1]
         if not fence and len(line) <= _MAX_HEADING and (heading := _HEADING.fullmatch(line)):

@@ -51,7 +51,7 @@ class Knowledge:
     """A folder, or the URL of a Chroma server. By default, a folder inside the store's."""
     embedder: Model | str = MINILM
     """A Hugging Face name or a folder, to run here. A `Model` is called under the budget."""
-    threshold: float = 0.3
+    threshold: float = 0.36
     """The least similarity that counts as relevant. It depends on the embedder."""
     results: int = 4
     where: Where = field(default_factory=dict, hash=False)

@@ -91,6 +91,8 @@ def run_view(run: Run[Any]) -> RenderableType:
         Group(title, plain(run.reason)) if run.reason else title,
         Group(_costs(run), *map(plain, _cost_notes(run))),
     ]
+    if run.warnings:
+        sections.append(_listed("Warnings", [*map(plain, run.warnings)]))
     if run.pending:
         requests = [
             _entry(f"{each.id}  {each.role}: {each.text}", each.arguments) for each in run.pending

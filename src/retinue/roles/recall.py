@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from pydantic_core import to_json
 
@@ -21,12 +22,14 @@ from retinue.store.base import Record
 from retinue.store.journal import STEPS, parse, record
 
 if TYPE_CHECKING:
+    from retinue.roles.resident import Resident
     from retinue.roles.task import Task
 
 T = TypeVar("T")
 StepFor = Callable[[str, bytes], str]
 
 WARNINGS = "warnings"
+AT_ONCE = 8
 
 
 def warning(text: str) -> Record:
@@ -42,24 +45,24 @@ async def recall(task: Task, memory: Memory, query: str) -> list[tuple[str, Valu
         if not is_wanted:
             return None
         try:
-            return await _within(memory.timeout, read())
+            return await read()
         except ToolError as error:
             task.journal.note(warning(f"{task.name} went on without {name}: {error}"))
             return None
 
     async def read() -> str:
         facts, transcript, passages = await asyncio.gather(
-            layer("its facts", memory.facts and scope.user, lambda: read_facts(store, scope.space)),
+            layer(
+                "its facts",
+                memory.facts and scope.user,
+                lambda: _within(task, read_facts(store, scope.space)),
+            ),
             layer(
                 "the conversation",
                 memory.conversation and scope.conversation,
-                Log.of(store, scope).read,
+                lambda: _within(task, Log.of(store, scope).read()),
             ),
-            layer(
-                "its knowledge",
-                memory.knowledge,
-                lambda: task.visit.services.consult(task, Search.of(query)),
-            ),
+            layer("its knowledge", memory.knowledge, lambda: _consult(task, Search.of(query))),
         )
         return assemble(memory, query, facts or (), transcript or Transcript(), passages or ())
 
@@ -72,18 +75,18 @@ class _Layer:
         self._task = task
         self._step_for = step_for
 
+    @property
+    def _may_write(self) -> bool:
+        rehearsal = self._task.visit.ticket.rehearsal
+        return not (rehearsal and rehearsal.blocks_effects)
+
     async def _do(
-        self,
-        action: str,
-        arguments: object,
-        kind: type[T],
-        work: Callable[[], Awaitable[T]],
+        self, action: str, arguments: object, kind: type[T], work: Callable[[], Awaitable[T]]
     ) -> T:
         task = self._task
-        seconds = task.role.memory.timeout if task.role.memory else Memory.timeout
         step = self._step_for(action, to_json(arguments))
         try:
-            return await _once(task, step, kind, lambda: _within(seconds, work()))
+            return await _once(task, step, kind, work)
         except ToolError as error:  # the run says so, even if the role's code hides it
             text = f"{task.name} could not {action}: {error}"
             await task.journal.commit(warning(text))
@@ -101,7 +104,10 @@ class Facts(_Layer):
 
     async def all(self) -> dict[str, Fact]:
         facts = await self._do(
-            "read facts", None, list[Fact], lambda: read_facts(self._store, self._scope.space)
+            "read facts",
+            None,
+            list[Fact],
+            lambda: _within(self._task, read_facts(self._store, self._scope.space)),
         )
         return {fact.key: fact for fact in facts}
 
@@ -114,19 +120,23 @@ class Facts(_Layer):
     ) -> None:
         """Replaces the key's fact. `source` says what confirmed it."""
         fact = Fact.of(key, value, source, lifetime)
+        if not self._may_write:
+            return
         await self._do(
             f"write the fact {key}",
             fact.value,
             type(None),
-            lambda: write_fact(self._store, self._scope, fact),
+            lambda: _within(self._task, write_fact(self._store, self._scope, fact)),
         )
 
     async def delete(self, key: str) -> None:
+        if not self._may_write:
+            return
         await self._do(
             f"delete the fact {key}",
             None,
             type(None),
-            lambda: sweep_facts(self._store, self._scope.space, also=key),
+            lambda: _within(self._task, sweep_facts(self._store, self._scope.space, also=key)),
         )
 
 
@@ -139,19 +149,46 @@ class RoleKnowledge(_Layer):
             raise ConfigError(f"{task.name} has no knowledge. Give it memory=Memory(knowledge=).")
 
     async def search(self, query: str, *, where: Where | None = None) -> list[Passage]:
-        return await self._consult("search its knowledge", Search.of(query, where), list[Passage])
+        return await self._ask("search its knowledge", Search.of(query, where), list[Passage])
 
     async def add(
         self, documents: Mapping[str, str], *, metadata: Mapping[str, Scalar] | None = None
     ) -> int:
         """In a run that has a user, only that user can find them."""
-        return await self._consult("add to its knowledge", Add.of(documents, metadata), int)
+        request = Add.of(documents, metadata)
+        return await self._ask("add to its knowledge", request, int) if self._may_write else 0
 
-    async def _consult(self, action: str, request: Request, kind: type[T]) -> T:
-        task = self._task
-        return await self._do(
-            action, request, kind, lambda: task.visit.services.consult(task, request)
-        )
+    async def _ask(self, action: str, request: Request, kind: type[T]) -> T:
+        return await self._do(action, request, kind, lambda: _consult(self._task, request))
+
+
+class _Line:
+    """A role's requests to its knowledge. Waiting behind a fan-out's others is no outage."""
+
+    def __init__(self) -> None:
+        self.places = asyncio.Semaphore(AT_ONCE)
+        self.timeouts = 0
+
+
+_LINES: WeakKeyDictionary[Resident, _Line] = WeakKeyDictionary()
+
+
+async def _consult(task: Task, request: Request) -> Any:
+    line = _LINES.setdefault(task.resident, _Line())
+    before = line.timeouts
+    with task.waiting():
+        await line.places.acquire()
+    try:
+        # One that was ahead of it timed out, so it does not wait as long again.
+        if line.timeouts > before:
+            raise _timeout(task)
+        try:
+            return await _within(task, task.visit.services.consult(task, request))
+        except ToolError as error:
+            line.timeouts += error.code == "timeout"
+            raise
+    finally:
+        line.places.release()
 
 
 async def _once(task: Task, step: str, kind: type[T], work: Callable[[], Awaitable[T]]) -> T:
@@ -165,12 +202,20 @@ async def _once(task: Task, step: str, kind: type[T], work: Callable[[], Awaitab
     return result
 
 
-async def _within(seconds: float, work: Awaitable[T]) -> T:
+def _patience(task: Task) -> float:
+    return float((task.role.memory or Memory).timeout)
+
+
+def _timeout(task: Task) -> ToolError:
+    return ToolError(f"no answer came within {_patience(task):g} s.", code="timeout")
+
+
+async def _within(task: Task, work: Awaitable[T]) -> T:
     try:
-        async with asyncio.timeout(float(seconds)):
+        async with asyncio.timeout(_patience(task)):
             return await work
     except TimeoutError:
-        raise ToolError(f"no answer came within {seconds:g} s.", code="timeout") from None
+        raise _timeout(task) from None
     except RetinueError as error:
         if isinstance(error, Stop) and error.cause not in (Cause.PROVIDER, Cause.ERROR):
             raise  # the budget, or the end of the run

@@ -1,0 +1,5 @@
+"""The commands for evaluation."""
+
+import typer
+
+commands = typer.Typer()

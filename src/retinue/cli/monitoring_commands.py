@@ -1,0 +1,5 @@
+"""The commands for monitoring."""
+
+import typer
+
+commands = typer.Typer()

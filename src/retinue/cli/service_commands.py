@@ -1,0 +1,5 @@
+"""The commands for service."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,47 @@
+"""Model calls that the driver makes for memory, under a run's guard."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from retinue.cost.guard import Amount, Guard
+from retinue.models.caller import Caller, Models, Route
+from retinue.models.model import Model
+from retinue.protocol.chat import Answer, Prompt
+from retinue.store.journal import STEPS, record
+
+Send = Callable[[Model, Prompt, Callable[[], None]], Awaitable[Answer]]
+
+
+@dataclass(frozen=True)
+class Payment:
+    """Who pays."""
+
+    guard: Guard
+    name: str
+    step: str
+    held_back: Amount = Amount()
+
+
+class Errand:
+    """A `Payer` whose requests leave through `send`, once they are reserved."""
+
+    def __init__(self, payment: Payment, send: Send) -> None:
+        self.guard, self.name, self.step = payment.guard, payment.name, payment.step
+        self.held_back = payment.held_back
+        self._send = send
+
+    async def call(self, models: Models, route: Route, prompt: Prompt) -> Answer:
+        # The answer is kept outside the run, so only a mark goes into the journal.
+        mark = record(STEPS, f"{self.step}:errand", True)
+        return (await Caller(models, [route], self).call(prompt, lambda _: mark)).answer
+
+    def waiting(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    async def send(
+        self, model: Model, prompt: Prompt, request_id: str, on_sent: Callable[[], None]
+    ) -> Answer:
+        return await self._send(model, prompt, on_sent)

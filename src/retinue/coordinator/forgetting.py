@@ -1,0 +1,43 @@
+"""Erasing one user, and deleting what has expired."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from retinue.coordinator import archive
+from retinue.coordinator.librarian import SHELVES, Holding, Librarian
+from retinue.coordinator.records import INDEX, Damaged, Listed
+from retinue.cost.guard import forfeit
+from retinue.memory.conversation import CONVERSATION, Log
+from retinue.memory.facts import sweep_facts
+from retinue.memory.scope import USERS, Scope
+from retinue.protocol.errors import ConfigError
+from retinue.store.base import Store
+from retinue.store.journal import Journal, parse
+
+
+async def forget_user(store: Store, librarian: Librarian, user: str) -> list[str]:
+    """The user's space goes last, since it says where else to look. So a failure can be retried."""
+    space, deleted = Scope(user).space, []
+    for body in (await store.scan(INDEX, INDEX)).bodies:
+        listed = parse(Listed, body)
+        if listed.space == space:
+            with suppress(Damaged, ConfigError):  # its records are no use, or have gone already
+                await archive.cancel_run(store, listed.id)
+            if await store.topics(Journal(store, listed.id).space):
+                await archive.delete_run(store, listed.id)
+                deleted.append(listed.id)
+    await forfeit(store, [hold for hold in await store.holds() if hold.space == space])
+    for body in (await store.scan(space, SHELVES)).bodies:
+        await librarian.forget(parse(Holding, body), user)
+    await store.drop(space)
+    await store.remove(USERS, USERS, [space])
+    return deleted
+
+
+async def sweep_expired(store: Store) -> None:
+    for space in (await store.scan(USERS, USERS)).bodies:
+        await sweep_facts(store, space)
+        for topic in await store.topics(space):
+            if topic.startswith(CONVERSATION):
+                await Log(store, space, topic).sweep()

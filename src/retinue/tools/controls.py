@@ -1,0 +1,97 @@
+"""What governs tools from outside a team's definition: switches, permissions and rehearsals."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from retinue.protocol.errors import ConfigError
+from retinue.store.base import Commit, Store
+from retinue.store.journal import parse, record
+from retinue.tools.contract import SAFE_MODE, is_tool_name
+from retinue.tools.tool import Tool
+
+__all__ = ["SAFE_MODE", "Controls", "Rehearsal", "list_switches", "set_switch"]
+
+SWITCH_DELAY_SECONDS = 0.5
+"""How long a process goes by the switches that it last read."""
+
+# Only a switch that is away from its usual position has a record.
+_SPACE = "controls"
+_TOPIC = "switches"
+_LAST_READ: WeakKeyDictionary[Store, tuple[float, dict[str, bool]]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """Makes one run a trial. It is stored with the run, so a resume keeps it."""
+
+    faults: dict[str, str] = field(default_factory=dict)
+    """The error code with which a tool, or a role's first model, always fails."""
+    blocks_effects: bool = False
+    """No tool with an effect or an approval runs, and no person is asked."""
+
+
+async def set_switch(store: Store, name: str, on: bool) -> None:
+    """Turns a tool, or safe mode, on or off. Tools start on, and safe mode starts off."""
+    if not isinstance(on, bool):
+        raise ConfigError(f"A switch is set to True or False, not {on!r}.")
+    if name != SAFE_MODE:
+        if not is_tool_name(name):
+            raise ConfigError(f"A switch is {SAFE_MODE!r} or the name of a tool, not {name!r}.")
+        # Taken for a tool's name, this slip would leave someone believing that they were safe.
+        if name.lower().replace("_", "").replace("-", "") == "safemode":
+            raise ConfigError(f"The switch is spelt {SAFE_MODE!r}, not {name!r}.")
+    entry = record(_TOPIC, name, name)
+    if on == _usual_position(name):
+        await store.remove(_SPACE, _TOPIC, [entry.id])
+    else:
+        await store.commit(Commit(_SPACE, [entry]))
+    _LAST_READ.pop(store, None)
+
+
+async def list_switches(store: Store) -> dict[str, bool]:
+    """Whether safe mode is on, and `False` for each tool that is off."""
+    moved = sorted(parse(str, body) for body in (await store.scan(_SPACE, _TOPIC)).bodies)
+    return {SAFE_MODE: False} | {name: not _usual_position(name) for name in moved}
+
+
+async def recent_switches(store: Store) -> Mapping[str, bool]:
+    now = time.monotonic()
+    read_at, switches = _LAST_READ.get(store, (-math.inf, {}))
+    if now - read_at >= SWITCH_DELAY_SECONDS:
+        switches = await list_switches(store)
+        _LAST_READ[store] = now, switches
+    return switches
+
+
+def _usual_position(name: str) -> bool:
+    return name != SAFE_MODE
+
+
+@dataclass(frozen=True)
+class Controls:
+    """What one run may do with tools at this moment."""
+
+    switches: Mapping[str, bool] = field(default_factory=dict)
+    caller: Any = None
+    rehearsal: Rehearsal | None = None
+
+    def is_on(self, tool: Tool) -> bool:
+        return self.switches.get(tool.name, True)
+
+    def missing_permissions(self, tool: Tool) -> list[str]:
+        held = self.caller.get("permissions") if isinstance(self.caller, dict) else None
+        # Only a list counts: `in` would find "admin" in the text "not-admin".
+        return [each for each in tool.permissions if not (isinstance(held, list) and each in held)]
+
+    def fault(self, tool: Tool) -> str | None:
+        return self.rehearsal.faults.get(tool.name) if self.rehearsal else None
+
+    def blocks(self, tool: Tool) -> bool:
+        is_shadow = self.rehearsal is not None and self.rehearsal.blocks_effects
+        return is_shadow and bool(tool.effect or tool.approval)
