@@ -3,6 +3,7 @@
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+from retinue.tools.controls import Controls
 from retinue.tools.tool import Injected, tool
 from retinue.tools.toolbox import Toolbox
 
@@ -18,6 +19,9 @@ class PlainSite:
     cache_scope: str = "ada"
     attempted: list = field(default_factory=list)
     spent: float = 0
+
+    async def controls(self):
+        return Controls()
 
     async def attempt(self, tool, arguments, run):
         self.attempted.append(tool.name)

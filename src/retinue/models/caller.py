@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 from retinue.cost.guard import Amount, Guard, Request, Throttle
 from retinue.models.breaker import Breaker, Circuit
 from retinue.models.client import ModelClient
+from retinue.models.failures import InjectedFault
 from retinue.models.model import Facts, Model
 from retinue.protocol.chat import Answer, Prompt, Usage
 from retinue.protocol.errors import ModelError, Stop
@@ -171,4 +172,6 @@ class Caller:
 
 
 def _is_outage(error: Exception) -> bool:
+    if isinstance(error, InjectedFault):
+        return False
     return isinstance(error, ModelError) and error.kind in ("transient", "out_of_money")

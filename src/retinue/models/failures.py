@@ -12,6 +12,8 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic_core import from_json
 
+from retinue.protocol.errors import ModelError
+
 Kind: TypeAlias = Literal["transient", "out_of_money", "context", "rejected"]
 
 _OUT_OF_MONEY = re.compile(
@@ -26,6 +28,15 @@ _CONTEXT = re.compile(
 )
 _LASTING = re.compile(r"invalid_|_policy|authentication|permission|not_found")
 _MAX_DETAIL = 4096
+_KIND_OF_FAULT: dict[str, Kind] = {
+    "timeout": "transient",
+    "connection": "transient",
+    "unreachable": "transient",
+    "error": "transient",
+    "transient": "transient",
+    "out_of_money": "out_of_money",
+    "context": "context",
+}
 
 
 @dataclass(eq=False)
@@ -36,6 +47,17 @@ class Failure(Exception):
     kind: Kind = "transient"
     maybe_billed: bool = True
     retry_after: float | None = None
+
+
+class InjectedFault(ModelError):
+    """A rehearsal's failure. It costs nothing, asks for no pause, and counts in no breaker."""
+
+    def __init__(self, model: str, code: str) -> None:
+        kind = _KIND_OF_FAULT.get(code, "rejected")
+        if status := re.fullmatch(r"http_([1-5][0-9][0-9])", code.replace("xx", "00")):
+            kind = from_status(int(status[1]), {}, b"").kind
+        message = f"{model} failed ({code}): a fault was injected."
+        super().__init__(message, kind=kind, maybe_billed=False, retry_after=0)
 
 
 def from_status(status: int, headers: Mapping[str, str], body: bytes) -> Failure:

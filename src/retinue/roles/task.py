@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from retinue.blackboard.access import BoardAccess
@@ -14,6 +15,7 @@ from retinue.cost.guard import Amount, Guard
 from retinue.cost.history import Tally
 from retinue.memory.knowledge import Request
 from retinue.memory.scope import Scope
+from retinue.models.failures import InjectedFault
 from retinue.models.model import Model
 from retinue.models.scripted import ScriptedModel
 from retinue.protocol.chat import Answer, Prompt
@@ -22,7 +24,10 @@ from retinue.protocol.events import Event, Token
 from retinue.protocol.messages import ContextRef, Message
 from retinue.roles.clock import Clock
 from retinue.roles.forms import Duty
+from retinue.roles.people import Decision, Pending, decide
 from retinue.store.journal import Journal
+from retinue.tools.controls import Controls, Rehearsal, recent_switches
+from retinue.tools.state import ToolStates
 from retinue.tools.tool import Tool
 
 if TYPE_CHECKING:
@@ -44,6 +49,7 @@ class Ticket:
     keys: Mapping[Model, str | None] = field(repr=False)
     streaming: bool
     scope: Scope = field(default_factory=Scope)
+    rehearsal: Rehearsal | None = None
 
 
 class Assignment(NamedTuple):
@@ -84,6 +90,11 @@ class Visit:
     guard: Guard
     services: Services
 
+    @cached_property
+    def own_tool_states(self) -> ToolStates | None:
+        """A rehearsal keeps its breakers and caches apart from those of real runs."""
+        return ToolStates() if self.ticket.rehearsal else None
+
 
 class Task:
     def __init__(self, resident: Resident, visit: Visit, assignment: Assignment) -> None:
@@ -112,10 +123,23 @@ class Task:
     def waiting(self) -> Clock:
         return self.clock
 
+    async def controls(self) -> Controls:
+        ticket = self.visit.ticket
+        return Controls(await recent_switches(self.journal.store), ticket.caller, ticket.rehearsal)
+
+    async def ask_person(self, pending: Pending) -> Decision:
+        """Suspends the task until there is a decision, unless the run must trouble nobody."""
+        if (rehearsal := self.visit.ticket.rehearsal) and rehearsal.blocks_effects:
+            return Decision(pending.id, False, "This run is a trial.", time.time())
+        return await decide(self.journal, pending)
+
     async def send(
         self, model: Model, prompt: Prompt, request_id: str, on_sent: Callable[[], None]
     ) -> Answer:
         ticket = self.visit.ticket
+        fault = ticket.rehearsal and ticket.rehearsal.faults.get(self.name)
+        if fault and model is self.resident.routes[0].model:
+            raise InjectedFault(model.name, fault)
         on_text = partial(self._pass_on, request_id) if ticket.streaming else None
         if not isinstance(model, ScriptedModel):
             client = self.resident.models.client

@@ -20,10 +20,12 @@ from retinue.protocol.chat import Usage
 from retinue.protocol.errors import BoardError, Stop, clip, describe
 from retinue.protocol.events import ToolUsed
 from retinue.protocol.status import Cause
-from retinue.roles.people import Pending, decide, pending_id
+from retinue.roles.people import PENDING, Pending, pending_id
 from retinue.roles.task import Task
 from retinue.store.base import Record
 from retinue.store.journal import STEPS, record
+from retinue.tools.controls import SAFE_MODE, Controls
+from retinue.tools.failures import Failure, injected_failure
 from retinue.tools.observation import Observation
 from retinue.tools.tool import Tool
 
@@ -81,7 +83,7 @@ class ToolCall:
             replayed = await self._replay() if task.replaying else None
             seen = replayed or await self._make(typed)
             if seen.action == "hand_over":
-                decision = await decide(task.journal, self._ask_about(seen))
+                decision = await task.ask_person(self._ask_about(seen))
                 if decision.approved:
                     continue
                 cause = (
@@ -100,13 +102,21 @@ class ToolCall:
         ticket = self._task.visit.ticket
         return to_json([ticket.caller, ticket.scope.user]).decode()
 
+    async def controls(self) -> Controls:
+        return await self._task.controls()
+
     async def attempt(
         self, tool: Tool, arguments: dict[str, Any], run: Callable[[object], Awaitable[Any]]
     ) -> Any:
         task = self._task
         await self._commit()  # an earlier attempt's reservation must not hold this one up
-        if tool.approval:
+        controls = await task.controls()
+        if await self._needs_approval(tool, controls):
             await self._get_approval(tool, arguments)
+        if code := controls.fault(tool):
+            raise injected_failure(code, repeatable=tool.repeatable)
+        if controls.blocks(tool):  # it was switched back on since the call began
+            raise Failure("this run is a trial", code="blocked")
         reservation = await self._reserve(tool)
         key = hashlib.sha256(f"{task.visit.ticket.nonce}/{self._id}/{tool.name}".encode())
         idempotency_key = key.hexdigest()[:32]
@@ -154,7 +164,8 @@ class ToolCall:
         records = []
         try:
             try:
-                seen = await task.resident.toolbox.call(self._tool, self._arguments, self)
+                states = task.visit.own_tool_states
+                seen = await task.resident.toolbox.call(self._tool, self._arguments, self, states)
             except _Rejected as rejected:
                 seen = Observation(self._name, False, None, "rejected", rejected.reason, "revise")
             if seen.ok:
@@ -203,11 +214,27 @@ class ToolCall:
         task.tally.tool_nanos += nanos
         return reservation
 
+    async def _needs_approval(self, tool: Tool, controls: Controls) -> bool:
+        task = self._task
+        if controls.blocks(tool):
+            return False
+        # Safe mode lets undoing through, or a failed run would be left half done.
+        if tool.approval or not tool.effect or task.message.type == "undo":
+            return tool.approval
+        if controls.switches[SAFE_MODE]:
+            return True
+        # A request made in safe mode outlasts it, so that a person's no still counts.
+        id = self._approval_id(tool)
+        return task.replaying and await task.journal.get(Pending, PENDING, id) is not None
+
+    def _approval_id(self, tool: Tool) -> str:
+        return pending_id(f"{self._id}/{tool.name}")
+
     async def _get_approval(self, tool: Tool, arguments: dict[str, Any]) -> None:
         name = self._task.name
         text = f"{name} wants to call {tool.name} with {clip(to_json(arguments).decode(), 300)}."
-        pending = Pending(pending_id(f"{self._id}/{tool.name}"), "tool", name, text, arguments)
-        decision = await decide(self._task.journal, pending)
+        pending = Pending(self._approval_id(tool), "tool", name, text, arguments)
+        decision = await self._task.ask_person(pending)
         if not decision.approved:
             raise _Rejected(Cause.REJECTED, f"a person rejected the call. {decision.text}".strip())
 

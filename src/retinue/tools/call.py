@@ -16,10 +16,11 @@ from typing import Any, Protocol
 
 from retinue.models.breaker import CircuitOpen
 from retinue.protocol.errors import Stop, StoreError
+from retinue.tools.controls import Controls
 from retinue.tools.failures import Failure, as_failure
 from retinue.tools.observation import Observation
 from retinue.tools.rules import OnError
-from retinue.tools.state import ToolState
+from retinue.tools.state import ToolStates
 from retinue.tools.tool import Tool
 
 FIRST_BACKOFF_SECONDS = 0.2
@@ -34,6 +35,8 @@ class Site(Protocol):
     def cache_scope(self) -> str:
         """Keeps apart the remembered results of tools that see the context."""
 
+    async def controls(self) -> Controls: ...
+
     async def attempt(
         self, tool: Tool, arguments: dict[str, Any], run: Callable[[object], Awaitable[Any]]
     ) -> Any:
@@ -42,17 +45,13 @@ class Site(Protocol):
 
 class Call:
     def __init__(
-        self,
-        tool: Tool,
-        arguments: dict[str, Any],
-        site: Site,
-        state_of: Callable[[Tool], ToolState],
+        self, tool: Tool, arguments: dict[str, Any], site: Site, states: ToolStates
     ) -> None:
         self._tool = tool
         self._arguments = arguments
         self._site = site
-        self._state_of = state_of
-        self._state = state_of(tool)
+        self._states = states
+        self._state = states.of(tool)
         self._attempts = 0
         self._effect_in_doubt = False
 
@@ -60,14 +59,20 @@ class Call:
         return replace(await self._decide(), attempts=self._attempts)
 
     async def _decide(self) -> Observation:
-        tool = self._tool
+        tool, controls = self._tool, await self._site.controls()
+        if missing := controls.missing_permissions(tool):
+            # No rule applies: an alternative or an earlier result would work around the refusal.
+            reason = f"the caller lacks the permission {missing[0]!r}"
+            return self._failed(Failure(reason, code="forbidden"))
         try:
             tool.validate(self._arguments)
             key = self._key()
         except Exception as error:
             # No rule applies: a stand-in would hide a mistake that the model can correct.
             return self._failed(Failure(_reason(error), code="bad_arguments"))
-        if tool.cache:
+        if controls.is_on(tool) and controls.blocks(tool) and not controls.fault(tool):
+            return self._stand_in(Failure("this run is a trial", code="blocked"), "skipped", None)
+        if tool.cache and controls.is_on(tool):
             with suppress(KeyError):
                 return self._served(self._state.recall(key, tool.cache))
         outcome = await self._try(tool.retries)
@@ -109,6 +114,8 @@ class Call:
         )
 
     async def _attempt(self) -> Any:
+        if not (await self._site.controls()).is_on(self._tool):
+            raise Failure("it has been switched off", code="switched_off")
         if problem := await self._state.health.problem():
             raise Failure(problem, code="unhealthy")
         circuit = self._state.circuit
@@ -185,7 +192,7 @@ class Call:
                 return self._failed(failure, action=rule.kind)
 
     async def _use(self, others: tuple[Tool, ...], failure: Failure) -> Observation | Failure:
-        for other in sorted(others, key=lambda each: self._state_of(each).rank()):
+        for other in sorted(others, key=lambda each: self._states.of(each).rank()):
             # An idempotency key protects a repeat at one service, not a second try at another.
             if self._effect_in_doubt:
                 return self._failed(failure, action="hand_over")
@@ -201,7 +208,7 @@ class Call:
         return self._failed(failure, action="hand_over") if self._effect_in_doubt else failure
 
     async def _call(self, other: Tool, arguments: dict[str, Any]) -> Observation:
-        seen = await Call(other, arguments, self._site, self._state_of).observe()
+        seen = await Call(other, arguments, self._site, self._states).observe()
         self._attempts += seen.attempts
         return seen
 

@@ -13,8 +13,15 @@ from retinue.protocol.errors import ConfigError
 if TYPE_CHECKING:
     from retinue.tools.tool import Tool
 
+SAFE_MODE = "safe-mode"
+"""The one switch that is not a tool's."""
+
 # The names that every provider accepts.
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+def is_tool_name(name: object) -> bool:
+    return isinstance(name, str) and _NAME.fullmatch(name) is not None
 
 
 def portable_name(text: str) -> str:
@@ -47,8 +54,10 @@ def check_contract(tool: Tool) -> None:
 
 
 def _check_options(tool: Tool) -> None:
-    if not isinstance(tool.name, str) or not _NAME.fullmatch(tool.name):
+    if not is_tool_name(tool.name):
         raise ConfigError("name must be 1 to 64 ASCII letters, digits, dashes or underscores.")
+    if tool.name == SAFE_MODE:
+        raise ConfigError("that name belongs to a switch.")
     require_amount("timeout", tool.timeout, zero=False)
     require_count("retries", tool.retries, least=0)
     require_amount("price", tool.price)

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from retinue.protocol.errors import MAX_REASON_BYTES, ToolError, clip, describe
 
 _NO_ANSWER = ("timeout", "connection", "crash")
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 # By class name, because each HTTP library has its own tree and few extend the built-in errors.
 _CODE_OF_CLASS = (
@@ -52,6 +53,27 @@ def as_failure(error: BaseException, *, repeatable: bool = True) -> Failure:
     in_doubt = code in _NO_ANSWER
     message = without_secrets(describe(error)).partition("Traceback (most recent call last)")[0]
     return Failure(message, code=code, retryable=retryable or in_doubt, in_doubt=in_doubt)
+
+
+def status_failure(message: str, status: int, retry_after: float = 0) -> Failure:
+    return Failure(
+        message,
+        code=f"http_{status}",
+        retryable=status in _PASSING_STATUSES,
+        # Only a 4xx or a 503 says that the work was not done.
+        in_doubt=status // 100 != 4 and status != 503,
+        retry_after=retry_after,
+    )
+
+
+def injected_failure(code: str, *, repeatable: bool) -> Failure:
+    """A failure that allows just what a real one with this code would."""
+    message = "a fault was injected"
+    if status := re.fullmatch(r"http_([1-5][0-9][0-9])", code.replace("xx", "00")):
+        return status_failure(message, int(status[1]))
+    in_doubt = code in (*_NO_ANSWER, "invalid_result", "check_failed")
+    retryable = in_doubt or code in ("unreachable", "busy") or (code == "error" and repeatable)
+    return Failure(message, code=code, retryable=retryable, in_doubt=in_doubt)
 
 
 def _code_of(error: BaseException, depth: int = 0) -> str:

@@ -14,11 +14,14 @@ _NEXT_BY_ACTION = {
     "abort": "The task ends here.",
     "hand_over": "A person must decide what happens next. Do not repeat the call.",
 }
+_OUT_OF_USE = "It is out of use for now. Use another tool, or answer without it."
 _NEXT_BY_CODE = {
     "bad_arguments": "Correct the arguments and call it again.",
     "unknown_tool": "Call one of the tools that you were offered.",
-    "breaker_open": "It is out of use for now. Use another tool, or answer without it.",
-    "unhealthy": "It is out of use for now. Use another tool, or answer without it.",
+    "breaker_open": _OUT_OF_USE,
+    "unhealthy": _OUT_OF_USE,
+    "switched_off": _OUT_OF_USE,
+    "forbidden": "Do not call it again. Say that this is not allowed, or answer without it.",
 }
 _NEXT = "Change the arguments, use another tool, or answer without it."
 
@@ -47,6 +50,8 @@ class Observation:
         """The status, the cause and what the model can do next. Empty for a plain success."""
         if self.ok and not self.stand_in:
             return ""
+        if self.ok and self.code == "blocked":
+            return f"{self.tool} was not run: {self.cause}. Go on as if it had worked."
         parts = [f"{self.tool} failed ({self.code}): {self.cause.rstrip('.')}."]
         if self.in_doubt:
             parts.append("It may have taken effect all the same.")

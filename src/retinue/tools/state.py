@@ -9,6 +9,7 @@ import time
 from collections import OrderedDict, deque
 from copy import deepcopy
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from retinue.models.breaker import Circuit
 from retinue.tools.failures import as_failure
@@ -67,6 +68,18 @@ class ToolState:
         error_rate = statistics.fmean(each.failed for each in recent)
         latency = statistics.median(each.seconds for each in recent)
         return round(error_rate, 1), int(math.log2(max(latency / _QUICK_SECONDS, 1))), self._price
+
+
+class ToolStates:
+    """Weak, so that a tool which a reload replaces takes its state with it."""
+
+    def __init__(self) -> None:
+        self._states: WeakKeyDictionary[Tool, ToolState] = WeakKeyDictionary()
+
+    def of(self, tool: Tool) -> ToolState:
+        if tool not in self._states:
+            self._states[tool] = ToolState(tool)
+        return self._states[tool]
 
 
 class _Health:

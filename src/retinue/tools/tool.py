@@ -66,6 +66,7 @@ class ToolOptions(TypedDict, total=False):
     on_error: Mapping[str, OnError | Sequence[OnError]]
     isolated: bool
     approval: bool
+    permissions: Sequence[str]
     effect: Effect | None
 
 
@@ -103,6 +104,7 @@ class Tool(Generic[P, R]):
                 raise ConfigError(f"there is no option {unknown[0]!r}. There are: {known}.")
             if not isinstance(self.effect, Effect | None):
                 raise ConfigError(f"effect must be an Effect or None, not {self.effect!r}.")
+            self.permissions = _permission_names(options.get("permissions", ()))
             self.on_error = _rule_lists(options.get("on_error", {}))
             self.signature = signature or _signature_of(function)
             check_contract(self)
@@ -232,6 +234,12 @@ def _is_injected(hint: Any) -> bool:
     if origin in (Union, UnionType, Annotated):
         return any(map(_is_injected, get_args(hint)))
     return inspect.isclass(origin or hint) and issubclass(origin or hint, Injected)
+
+
+def _permission_names(names: object) -> tuple[str, ...]:
+    if not isinstance(names, list | tuple) or not all(isinstance(n, str) and n for n in names):
+        raise ConfigError(f'permissions must be a list of names, such as ["pay"], not {names!r}.')
+    return tuple(names)
 
 
 def _rule_lists(on_error: object) -> dict[str, tuple[OnError, ...]]:

@@ -8,15 +8,15 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from retinue.protocol.chat import ToolSpec
 from retinue.protocol.errors import ConfigError, clip
 from retinue.tools.call import Call, Site
+from retinue.tools.controls import Controls
 from retinue.tools.observation import Observation
 from retinue.tools.relevance import most_relevant
 from retinue.tools.source import Connection, ToolSource
-from retinue.tools.state import ToolState
+from retinue.tools.state import ToolStates
 from retinue.tools.tool import Tool
 
 __all__ = ["Site", "ToolSource", "Toolbox", "declared_tools", "most_relevant"]
@@ -41,7 +41,7 @@ class Toolbox:
         self._entries = tuple(dict.fromkeys(entries))
         self._connections: dict[ToolSource, Connection] = {}
         self._opening = asyncio.Lock()
-        self._states: WeakKeyDictionary[Tool, ToolState] = WeakKeyDictionary()
+        self._states = ToolStates()
         self._listed: list[Tool] = []
         self._by_name: dict[str, Tool] = {}
         self._offers: dict[tuple[str, ...], tuple[ToolSpec, ...]] = {}
@@ -73,12 +73,14 @@ class Toolbox:
         reachable = (each for tool in self._current().values() for each in tool.reachable())
         return self.find(name) or next((each for each in reachable if each.name == name), None)
 
-    async def offered(self, task_text: str, limit: int) -> tuple[ToolSpec, ...]:
-        """The healthy tools in a stable order, or the `limit` most relevant of them."""
-        tools = self._current()
-        due = [health for t in tools.values() if (health := self._state_of(t).health).is_due]
+    async def offered(
+        self, task_text: str, limit: int, controls: Controls | None = None
+    ) -> tuple[ToolSpec, ...]:
+        """The usable tools in a stable order, or the `limit` most relevant of them."""
+        tools, controls = self._current(), controls or Controls()
+        due = [health for t in tools.values() if (health := self._states.of(t).health).is_due]
         await asyncio.gather(*(health.problem() for health in due))
-        usable = [tool.spec for tool in tools.values() if await self._is_usable(tool)]
+        usable = [tool.spec for tool in tools.values() if await self._is_usable(tool, controls)]
         specs = most_relevant(usable, task_text, limit)
         if tools is not self._by_name:  # A source was reloaded meanwhile.
             return specs
@@ -86,12 +88,21 @@ class Toolbox:
             del self._offers[next(iter(self._offers))]
         return self._offers.setdefault(tuple(spec.name for spec in specs), specs)
 
-    async def call(self, name: str | Tool, arguments: dict[str, Any], site: Site) -> Observation:
-        """Never raises for a tool's failure. Only code can pass a `Tool`, such as an undo."""
+    async def call(
+        self,
+        name: str | Tool,
+        arguments: dict[str, Any],
+        site: Site,
+        states: ToolStates | None = None,
+    ) -> Observation:
+        """Never raises for a tool's failure. Only code can pass a `Tool`, such as an undo.
+
+        A call with `states` of its own leaves the shared breakers and caches alone.
+        """
         tool = name if isinstance(name, Tool) else self.find(name)
         if tool is None:
             return self._unknown(clip(str(name), 64))
-        return await Call(tool, arguments, site, self._state_of).observe()
+        return await Call(tool, arguments, site, states or self._states).observe()
 
     def _unknown(self, name: str) -> Observation:
         cause = "there is no such tool"
@@ -101,17 +112,18 @@ class Toolbox:
             name, ok=False, code="unknown_tool", cause=cause, action="revise", attempts=0
         )
 
-    async def _is_usable(self, tool: Tool) -> bool:
-        """A sick tool stays on offer while an alternative can answer in its name."""
-        if not await self._state_of(tool).health.problem():
+    async def _is_usable(self, tool: Tool, controls: Controls) -> bool:
+        """A tool that is out of use stays on offer while an alternative can answer in its name."""
+        if controls.missing_permissions(tool):
+            return False
+        if not controls.is_on(tool):
+            code = "switched_off"
+        elif await self._states.of(tool).health.problem():
+            code = "unhealthy"
+        else:
             return True
-        rules = [rule for rule in tool.rules_for("unhealthy") if rule.kind == "use"]
-        return any([await self._is_usable(other) for rule in rules for other in rule.tools])
-
-    def _state_of(self, tool: Tool) -> ToolState:
-        if tool not in self._states:
-            self._states[tool] = ToolState(tool)
-        return self._states[tool]
+        others = [each for r in tool.rules_for(code) if r.kind == "use" for each in r.tools]
+        return any([await self._is_usable(other, controls) for other in others])
 
     def _list(self) -> list[Tool]:
         tools: list[Tool] = []

@@ -19,7 +19,7 @@ from retinue.tools.http.endpoint import (
 from retinue.tools.rules import OnError
 from retinue.tools.tool import Effect, ToolOptions
 
-_PLAIN_OPTIONS = ("description", "timeout", "retries", "price", "cache", "approval")
+_PLAIN_OPTIONS = ("description", "timeout", "retries", "price", "cache", "approval", "permissions")
 _TOOL_FIELDS = (
     *("method", "path", "parameters", "output"),
     *_PLAIN_OPTIONS,

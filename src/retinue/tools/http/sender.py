@@ -13,14 +13,13 @@ import httpx
 from httpx_aiohttp import HttpxAiohttpClient
 
 from retinue.protocol.errors import ConfigError, describe
-from retinue.tools.failures import Failure, as_failure
+from retinue.tools.failures import Failure, as_failure, status_failure
 from retinue.tools.http.endpoint import CONTEXT, Endpoint, Service, pairs, require_url
 from retinue.tools.settings import expand, expand_headers, hide
 
 MAX_RESPONSE_BYTES = 10_000_000
 _MAX_ERROR_BYTES = 20_000
 _MAX_REDIRECTS = 5
-_RETRYABLE = (408, 429, 500, 502, 503, 504)
 
 
 def resolved(service: Service) -> Service:
@@ -145,14 +144,9 @@ def _status_failure(response: httpx.Response, text: str) -> Failure:
     if "html" in response.headers.get("content-type", ""):
         detail = ""
     wait = response.headers.get("retry-after", "")
-    return Failure(
-        f"HTTP {status} {httpx.codes.get_reason_phrase(status)}: {detail}".rstrip(": \n"),
-        code=f"http_{status}",
-        retryable=status in _RETRYABLE,
-        # Only a 4xx or a 503 says that the work was not done.
-        in_doubt=not response.is_client_error and status != 503,
-        retry_after=float(wait) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", wait) else 0,
-    )
+    message = f"HTTP {status} {httpx.codes.get_reason_phrase(status)}: {detail}".rstrip(": \n")
+    seconds = float(wait) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", wait) else 0
+    return status_failure(message, status, seconds)
 
 
 def _value(text: str, content_type: str) -> Any:
