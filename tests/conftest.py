@@ -10,12 +10,14 @@ from tests.support import provider as stand_in
 
 pytest_plugins = ["tests.support.fixtures"]
 
+SETTINGS = ("ANTHROPIC_AUTH_TOKEN", "RETINUE_MODEL", "RETINUE_OTLP", "TRACEPARENT")
+
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch, tmp_path_factory):
     """No test can spend a developer's money or write to their store."""
     for name in list(os.environ):
-        if name.endswith("_API_KEY") or name in ("ANTHROPIC_AUTH_TOKEN", "RETINUE_MODEL"):
+        if name.endswith("_API_KEY") or name in SETTINGS:
             monkeypatch.delenv(name)
     monkeypatch.setenv("RETINUE_STORE", str(tmp_path_factory.mktemp("default-store")))
 

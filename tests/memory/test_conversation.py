@@ -201,7 +201,7 @@ def test_a_slow_store_times_out_and_the_run_says_so(runtime, monkeypatch):
     run = assistant(conversation=True, timeout=0.05).run("Hi", runtime=runtime, **CHAT)
     assert run.output == "Noted."
     assert run.warnings == (
-        "assistant went on without the conversation: no answer came within 0.05 s.",
+        "assistant went on without its conversation: no answer came within 0.05 s.",
     )
     assert "went on without" in run.to_json()
     assert "went on without" in run.to_html()

@@ -30,6 +30,7 @@ class Aftermath:
 
     def add(self, run: Run[Any]) -> None:
         if self._functions:
+            run._loop = asyncio.get_running_loop()
             work = asyncio.create_task(self._thread.run(self._call_each, run))
             self._pending.add(work)
             work.add_done_callback(self._pending.discard)

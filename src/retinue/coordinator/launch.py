@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import os
 import re
 import secrets
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -25,6 +27,7 @@ from retinue.coordinator.records import Owner, Start, State
 from retinue.coordinator.run import Run, load_run, undecided
 from retinue.cost.budget import Budget
 from retinue.cost.history import History
+from retinue.cost.preview import Preview
 from retinue.memory.scope import Scope
 from retinue.protocol.errors import BoardError, ConfigError, Stop
 from retinue.protocol.events import Event
@@ -39,6 +42,7 @@ from retinue.tools.controls import Rehearsal
 
 MAX_CALLER_BYTES = 64 * 1024
 
+_TRACEPARENT_LENGTH = 55
 _RUN_ID = re.compile(r"[\w.:@+=-]{1,128}")
 
 Choice = tuple[str | None, bool, str]
@@ -53,6 +57,9 @@ class Order:
     caller: Any
     scope: Scope
     digest: str
+    source: str | None = None
+    rehearsal: Rehearsal | None = None
+    traceparent: str | None = None
 
     @classmethod
     def of(
@@ -87,8 +94,6 @@ class Launch:
         run_id: str | None,
         budget: Budget | None,
         listener: Callable[[Event], None] | None = None,
-        source: str | None = None,
-        rehearsal: Rehearsal | None = None,
     ) -> None:
         if not (run_id is None or (isinstance(run_id, str) and _RUN_ID.fullmatch(run_id))):
             raise ConfigError(
@@ -105,8 +110,6 @@ class Launch:
         self._listener = listener
         self.has_executed = False
         """False if all that it did was to find the run completed."""
-        self._source = source
-        self._rehearsal = rehearsal
         self._execution: Execution | None = None
         self._loading: asyncio.Task[None] | None = None
         self._is_cancelled = False
@@ -130,32 +133,13 @@ class Launch:
             estimator = await make_estimator(
                 self.cast, store, history, order.seeds, self._budget, order.scope
             )
-            start = Start(
-                id=self.run_id,
-                team=self.cast.team.name,
-                at=time.time(),
-                nonce=secrets.token_hex(8),
-                task_digest=order.digest,
-                outline=outline(self.cast.team),
-                shared=tuple(name for name in order.seeds if name != TASK),
-                caller=order.caller,
-                source=self._source,
-                preview=make_preview(estimator, self._budget),
-                scope=order.scope,
-                has_memory=bool(order.scope) or any(r.memory for r in self.cast.roles.values()),
-                rehearsal=self._rehearsal,
-            )
+            start = self._start_record(order, make_preview(estimator, self._budget))
             state = State(start, Owner.after(0, self._budget), None)
             execution = Execution(
                 store, fleet, estimator, self.codec, state, self.cast.keys(), self._listener
             )
-            first = [
-                Record(
-                    records.RUN,
-                    f"{records.RUN}/start",
-                    adapter_for(Start).dump_json(start).decode(),
-                )
-            ]
+            body = adapter_for(Start).dump_json(start).decode()
+            first = [Record(records.RUN, f"{records.RUN}/start", body)]
             for name, value in order.seeds.items():
                 ref = ContextRef(namespace=name, key=SEEDED_KEY)
                 first += execution.board.stage(ref, value, "0")
@@ -196,6 +180,27 @@ class Launch:
             if run := await self._take(execution, state, decisions, refusal):
                 return run
 
+    def _start_record(self, order: Order, preview: Preview) -> Start:
+        cast = self.cast
+        wordings = {name: cast.subject(role).wording for name, role in cast.roles.items()}
+        return Start(
+            id=self.run_id,
+            team=cast.team.name,
+            at=time.time(),
+            nonce=secrets.token_hex(8),
+            task_digest=order.digest,
+            outline=outline(cast.team),
+            shared=tuple(name for name in order.seeds if name != TASK),
+            caller=order.caller,
+            source=order.source,
+            preview=preview,
+            scope=order.scope,
+            has_memory=bool(order.scope) or any(role.memory for role in cast.roles.values()),
+            instructions={name: digest for name, digest in wordings.items() if digest},
+            rehearsal=order.rehearsal,
+            traceparent=order.traceparent and order.traceparent[:_TRACEPARENT_LENGTH],
+        )
+
     async def _take(
         self, execution: Execution, state: State, first: list[Record], refusal: str | None
     ) -> Run[Any] | None:
@@ -220,6 +225,14 @@ class Launch:
         finally:
             execution.close()
             self._execution = self._loading = None
+
+
+def callers_trace() -> str | None:
+    """The span that is current in this thread, if the application uses OpenTelemetry."""
+    otel = sys.modules.get("opentelemetry.trace")
+    if otel and (span := otel.get_current_span().get_span_context()).is_valid:
+        return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
+    return os.environ.get("TRACEPARENT")
 
 
 async def _decision(journal: Journal, choice: Choice) -> Record:

@@ -42,7 +42,11 @@ class Start:
     preview: Preview
     scope: Scope = field(default_factory=Scope)
     has_memory: bool = False
+    instructions: dict[str, str] = field(default_factory=dict)
+    """A digest of each model role's."""
     rehearsal: Rehearsal | None = None
+    traceparent: str | None = None
+    """The caller's span, in the W3C's form."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -62,6 +63,8 @@ class Run(Generic[OutputT]):
         self._output = Value(None)
         self._codec = board.codec
         self._store = board.journal.store
+        self._loop: asyncio.AbstractEventLoop | None = None
+        """For `after_run` functions: the loop on which the store is still open."""
 
     def __repr__(self) -> str:
         reason = f", reason={self.reason!r}" if self.reason else ""

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from decimal import Decimal
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -22,7 +23,7 @@ from retinue.coordinator.archive import RunSummary
 from retinue.coordinator.cast import Cast
 from retinue.coordinator.containment import contain_exits
 from retinue.coordinator.fleet import Fleet, LocalFleet, RayFleet
-from retinue.coordinator.launch import Choice, Launch, Order
+from retinue.coordinator.launch import Choice, Launch, Order, callers_trace
 from retinue.coordinator.previewing import make_estimator, make_preview
 from retinue.coordinator.run import Run
 from retinue.coordinator.stream import Handle, Stream
@@ -40,7 +41,7 @@ from retinue.roles.team import Team
 from retinue.roles.work import inside_a_role
 from retinue.store.base import Balance, Store
 from retinue.store.sqlite import MEMORY
-from retinue.tools.controls import Rehearsal
+from retinue.tools.controls import Rehearsal, list_switches, set_switch
 
 T = TypeVar("T")
 
@@ -153,6 +154,18 @@ class Runtime:
         balances = self._with_store(lambda store, space: store.balances(space), account.space)
         return to_usd(balances.get(account.scope, Balance()).spent)
 
+    def switch(self, name: str, on: bool) -> None:
+        """Turns a tool, or "safe-mode", on or off for every process that uses this store."""
+
+        async def switch() -> None:
+            await set_switch(await self._open_store(), name, on)
+
+        self._submit(switch).result()
+
+    def switches(self) -> dict[str, bool]:
+        """Safe mode, and each tool that is off."""
+        return self._with_store(lambda store, _: list_switches(store), None)
+
     def _preview(
         self,
         team: Team,
@@ -191,10 +204,13 @@ class Runtime:
         conversation: str | None = None,
         source: str | None = None,
         rehearsal: Rehearsal | None = None,
+        traceparent: str | None = None,
     ) -> Handle[T]:
-        launch = Launch(Cast(team, self._models), run_id, budget, listener, source, rehearsal)
+        launch = Launch(Cast(team, self._models), run_id, budget, listener)
         launch.cast.check(budget, _as_shared(shared))
         order = Order.of(launch.codec, task, _as_shared(shared), Scope(user, conversation), caller)
+        traceparent = traceparent or callers_trace()
+        order = replace(order, source=source, rehearsal=rehearsal, traceparent=traceparent)
         return self._launch(launch, partial(launch.start, order=order))
 
     def _stream(self, team: Team[T], task: Any, **options: Any) -> Stream[T]:

@@ -62,6 +62,9 @@ class Transcript:
     needless: Sequence[str] = ()
     """The ids of all records but `turns`."""
 
+    def __bool__(self) -> bool:
+        return bool(self.turns or self.summary)
+
     @property
     def pins(self) -> list[str]:
         return list(dict.fromkeys([*self.older_pins, *(p for t in self.turns for p in t.pins)]))

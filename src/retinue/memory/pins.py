@@ -27,9 +27,8 @@ def pins_in(text: str) -> tuple[str, ...]:
         while match := _WORTH_KEEPING.search(sentence, end):
             # Whole words only: half an identifier would be a wrong one.
             start = max(match.start() - AROUND, 0)
-            start = sentence.rfind(" ", max(start - AROUND, 0), start) + 1 or start * (
-                start > AROUND
-            )
+            space = sentence.rfind(" ", max(start - AROUND, 0), start)
+            start = start if space < 0 and start > AROUND else space + 1
             end = match.end() + AROUND
             space = sentence.find(" ", end, end + AROUND)
             end = end + AROUND if space < 0 else space

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from weakref import WeakKeyDictionary
 
 from pydantic_core import to_json
@@ -27,9 +28,20 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 StepFor = Callable[[str, bytes], str]
+LayerName = Literal["facts", "conversation", "knowledge"]
 
-WARNINGS = "warnings"
+WARNINGS, RECALLS = "warnings", "recalls"
 AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Recalled:
+    """Whether one look into memory found anything. It holds no content."""
+
+    role: str
+    step: str
+    layer: LayerName
+    found: bool
 
 
 def warning(text: str) -> Record:
@@ -41,28 +53,32 @@ async def recall(task: Task, memory: Memory, query: str) -> list[tuple[str, Valu
     """The entry for the prompt's context, if there is anything to recall."""
     store, scope = task.journal.store, task.visit.ticket.scope
 
-    async def layer(name: str, is_wanted: object, read: Callable[[], Awaitable[T]]) -> T | None:
+    async def layer(
+        name: LayerName, is_wanted: object, read: Callable[[], Awaitable[T]]
+    ) -> T | None:
         if not is_wanted:
             return None
+        found = None
         try:
-            return await read()
+            found = await read()
         except ToolError as error:
-            task.journal.note(warning(f"{task.name} went on without {name}: {error}"))
-            return None
+            task.journal.note(warning(f"{task.name} went on without its {name}: {error}"))
+        _count(task, f"{task.step}/{name}", name, found)
+        return found
 
     async def read() -> str:
         facts, transcript, passages = await asyncio.gather(
             layer(
-                "its facts",
+                "facts",
                 memory.facts and scope.user,
                 lambda: _within(task, read_facts(store, scope.space)),
             ),
             layer(
-                "the conversation",
+                "conversation",
                 memory.conversation and scope.conversation,
                 lambda: _within(task, Log.of(store, scope).read()),
             ),
-            layer("its knowledge", memory.knowledge, lambda: _consult(task, Search.of(query))),
+            layer("knowledge", memory.knowledge, lambda: _consult(task, Search.of(query))),
         )
         return assemble(memory, query, facts or (), transcript or Transcript(), passages or ())
 
@@ -149,7 +165,10 @@ class RoleKnowledge(_Layer):
             raise ConfigError(f"{task.name} has no knowledge. Give it memory=Memory(knowledge=).")
 
     async def search(self, query: str, *, where: Where | None = None) -> list[Passage]:
-        return await self._ask("search its knowledge", Search.of(query, where), list[Passage])
+        search = Search.of(query, where)
+        found = await self._ask("search its knowledge", search, list[Passage])
+        _count(self._task, f"{self._task.step}/{digest(search)}", "knowledge", found)
+        return found
 
     async def add(
         self, documents: Mapping[str, str], *, metadata: Mapping[str, Scalar] | None = None
@@ -189,6 +208,10 @@ async def _consult(task: Task, request: Request) -> Any:
             raise
     finally:
         line.places.release()
+
+
+def _count(task: Task, id: str, layer: LayerName, found: object) -> None:
+    task.journal.note(record(RECALLS, id, Recalled(task.name, task.step, layer, bool(found))))
 
 
 async def _once(task: Task, step: str, kind: type[T], work: Callable[[], Awaitable[T]]) -> T:
