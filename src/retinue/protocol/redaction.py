@@ -3,46 +3,65 @@
 from __future__ import annotations
 
 import re
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from retinue.protocol.errors import ConfigError
 
 # Every repetition is bounded, which keeps the time linear in the length of the text.
-_LETTER = r"[^\W\u2e80-\ud7ff]"  # not Chinese, Japanese or Korean, which put no space around one
+_LETTER = r"[^\W\u2e80-\ud7ff]"  # not Chinese, Japanese or Korean, which need no space around one
 _LABEL = rf"{_LETTER}(?:{_LETTER}|-){{0,62}}+"
-_MAILBOX = re.compile(rf"{_LETTER}(?:{_LETTER}|[.%+'-]){{0,63}}\Z")
+_MAILBOX = re.compile(rf"(?!(?<=\\)[nrt]){_LETTER}(?:{_LETTER}|[.%+'-]){{0,63}}+\Z")
 _AT_DOMAIN = re.compile(rf"@(?:{_LABEL}\.){{1,8}}(?!\d){_LABEL}")
 
 _GAP = r"[ \u00a0\u202f\u2010-\u2013-]"
-_CARD_START = re.compile(r"(?<![0-9A-Za-z+])(?<!\d\.)[1-6]\d{3}")
+_GAP_OR_DOT = rf"(?:{_GAP}|\.)"
+# Not a part of a word, an id or a decimal. In JSON text, the n of `\n` is no letter.
+_START = r"(?=[\d+(])(?:(?<![\dA-Za-z])|(?<=\\[nrt]))(?<!\d\.)"
+_END = r"(?![\dA-Za-z]|\.\d)"
+
+_CARD_START = re.compile(rf"{_START}(?!0)\d{{4}}")
 _CARD_LAYOUTS = [
-    re.compile(rf"{layout}(?![0-9A-Za-z])")
+    re.compile(layout + _END)
     for layout in (
-        r"[2-6]\d{12,18}",  # one that starts with 1 is more likely a timestamp
-        rf"(?:\d{{4}}{_GAP}){{3}}\d{{4}}",
+        r"(?!1)\d{13,19}",  # one that starts with 1 is more likely a timestamp
         rf"(?:\d{{4}}{_GAP}){{4}}\d{{3}}",
+        rf"(?:\d{{4}}{_GAP}){{3}}\d{{4}}",
         rf"\d{{4}}{_GAP}\d{{6}}{_GAP}\d{{4,5}}",
     )
 ]
 
-# Finds the stretches that are worth the phone library's time, which is far slower.
-_DIGITS = re.compile(r"[+\uff0b(]{0,2}\d(?:[ \u00a0\u202f\u2010-\u2013().-]{0,3}\d){7,23}")
-_AS_WRITTEN_AT_HOME = re.compile(
-    r"(1\W)?\(?\d{3}\)?\W?\d{3}\W\d{4}"  # North America
-    r"|\(?0[1-9]\d{0,3}\)?[ -]\d{2,8}([ -]\d{2,4}){0,3}"  # where a trunk prefix is dialled
+# These only find candidates. The library's own finder is far slower on a table of numbers.
+_INTERNATIONAL = re.compile(
+    rf"(?:\((?=\+\d{{1,3}}\)))?\+[1-9](?:(?:{_GAP_OR_DOT}|[()]){{0,2}}\d){{6,15}}"
+)
+_NORTH_AMERICAN = (
+    rf"(?:1{_GAP_OR_DOT})?(?:\(\d{{3}}\) ?|\d{{3}}{_GAP_OR_DOT})\d{{3}}{_GAP_OR_DOT}\d{{4}}"
+)
+_TRUNK_PREFIXED = (
+    rf"0[1-9](?:{_GAP_OR_DOT}\d\d){{4}}"
+    rf"|(?:\(0[1-9]\d{{0,3}}\) ?|0[1-9]\d{{0,3}}{_GAP})(?:\d{{3,4}}{_GAP}\d{{3,4}}|\d{{6,8}})"
+)
+_NATIONAL = re.compile(
+    rf"{_START}(?:{_NORTH_AMERICAN}|{_TRUNK_PREFIXED}|(\d{{10,11}}))(?:{_END}|(?=x\d))"
 )
 
 
-def redact(text: str, regions: Sequence[str] = ("US", "GB")) -> str:
-    """`text` with `[email]`, `[card]` and `[phone]` in place of such details.
-
-    A phone number with no country code is read as one of `regions`.
-    """
-    text = _masked(text, _emails(text), "[email]")
-    text = _masked(text, _cards(text), "[card]")
-    return _masked(text, _phones(text, regions), "[phone]")
+def redact(text: str) -> str:
+    """`text` with `[email]`, `[card]` and `[phone]` in place of such details."""
+    for find, mask in (
+        (_emails, "[email]"),
+        (_international_phones, "[phone]"),
+        (_cards, "[card]"),
+        (_national_phones, "[phone]"),
+    ):
+        parts, done = [], 0
+        for start, end in find(text):
+            if start >= done:
+                parts += text[done:start], mask
+            done = max(done, end)
+        text = "".join(parts) + text[done:]
+    return text
 
 
 def redacted(value: Any, hook: Callable[[str], str] = redact) -> Any:
@@ -63,15 +82,6 @@ def redacted(value: Any, hook: Callable[[str], str] = redact) -> Any:
     return copy
 
 
-def _masked(text: str, spans: Iterator[tuple[int, int]], mask: str) -> str:
-    parts, done = [], 0
-    for start, end in spans:
-        if start >= done:
-            parts += text[done:start], mask
-        done = max(done, end)
-    return "".join(parts) + text[done:]
-
-
 def _emails(text: str) -> Iterator[tuple[int, int]]:
     for domain in _AT_DOMAIN.finditer(text):
         if mailbox := _MAILBOX.search(text, max(domain.start() - 64, 0), domain.start()):
@@ -81,26 +91,44 @@ def _emails(text: str) -> Iterator[tuple[int, int]]:
 def _cards(text: str) -> Iterator[tuple[int, int]]:
     for start in _CARD_START.finditer(text):
         for layout in _CARD_LAYOUTS:
-            if (card := layout.match(text, start.start())) and _has_check_digit(card[0]):
+            if (card := layout.match(text, start.start())) and _passes_luhn_check(card[0]):
                 yield card.span()
                 break
 
 
-def _has_check_digit(number: str) -> bool:
-    """The Luhn check."""
+def _passes_luhn_check(number: str) -> bool:
     digits = [int(each) for each in reversed(number) if each.isdecimal()]
     return (sum(digits[::2]) + sum(sum(divmod(2 * each, 10)) for each in digits[1::2])) % 10 == 0
 
 
-def _phones(text: str, regions: Sequence[str]) -> Iterator[tuple[int, int]]:
+def _international_phones(text: str) -> Iterator[tuple[int, int]]:
+    is_possible = _library().is_possible_number_string
+    for found in _INTERNATIONAL.finditer(text):
+        # Other figures may follow, so the country's numbering plan says where the number ends.
+        for group in reversed(list(re.finditer(r"\d+", found[0]))):
+            if group.end() > 7 and is_possible(found[0][: group.end()], None):
+                yield found.start(), found.start() + group.end()
+                break
+
+
+def _national_phones(text: str) -> Iterator[tuple[int, int]]:
+    """Digits with no grouping could be anything, so they must be a number that can be dialled."""
+    return (each.span() for each in _NATIONAL.finditer(text) if not each[1] or _is_valid(each[1]))
+
+
+def _is_valid(digits: str) -> bool:
+    library = _library()
     try:
-        from phonenumbers import Leniency, PhoneNumberMatcher, is_valid_number
+        return bool(
+            library.is_valid_number(library.parse(digits, "US" if int(digits[0]) else "GB"))
+        )
+    except library.NumberParseException:
+        return False
+
+
+def _library() -> Any:
+    try:
+        import phonenumbers
     except ImportError:
         raise ConfigError("Redaction needs an extra: pip install 'retinue[serve]'") from None
-    spans = []
-    for region in regions or [None]:
-        for found in PhoneNumberMatcher(text, region, Leniency.POSSIBLE, sys.maxsize):
-            raw = found.raw_string
-            if raw[0] == "+" or is_valid_number(found.number) or _AS_WRITTEN_AT_HOME.fullmatch(raw):
-                spans.append((found.start, found.end))
-    yield from sorted(spans)
+    return phonenumbers

@@ -127,6 +127,9 @@ class Task:
         ticket = self.visit.ticket
         return Controls(await recent_switches(self.journal.store), ticket.caller, ticket.rehearsal)
 
+    async def why_unusable(self, tool: Tool) -> str:
+        return await self.resident.toolbox.why_unusable(tool, await self.controls())
+
     async def ask_person(self, pending: Pending) -> Decision:
         """Suspends the task until there is a decision, unless the run must trouble nobody."""
         if (rehearsal := self.visit.ticket.rehearsal) and rehearsal.blocks_effects:

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 
 from retinue.models.breaker import CircuitOpen
 from retinue.protocol.errors import Stop, StoreError
-from retinue.tools.controls import Controls
+from retinue.tools.controls import SWITCHED_OFF, Controls
 from retinue.tools.failures import Failure, as_failure
 from retinue.tools.observation import Observation
 from retinue.tools.rules import OnError
@@ -60,9 +60,8 @@ class Call:
 
     async def _decide(self) -> Observation:
         tool, controls = self._tool, await self._site.controls()
-        if missing := controls.missing_permissions(tool):
+        if reason := controls.why_forbidden(tool):
             # No rule applies: an alternative or an earlier result would work around the refusal.
-            reason = f"the caller lacks the permission {missing[0]!r}"
             return self._failed(Failure(reason, code="forbidden"))
         try:
             tool.validate(self._arguments)
@@ -115,7 +114,7 @@ class Call:
 
     async def _attempt(self) -> Any:
         if not (await self._site.controls()).is_on(self._tool):
-            raise Failure("it has been switched off", code="switched_off")
+            raise Failure(SWITCHED_OFF, code="switched_off")
         if problem := await self._state.health.problem():
             raise Failure(problem, code="unhealthy")
         circuit = self._state.circuit

@@ -17,6 +17,7 @@ from retinue.tools.tool import Tool
 
 __all__ = ["SAFE_MODE", "Controls", "Rehearsal", "list_switches", "set_switch"]
 
+SWITCHED_OFF = "it has been switched off"
 SWITCH_DELAY_SECONDS = 0.5
 """How long a process goes by the switches that it last read."""
 
@@ -84,10 +85,13 @@ class Controls:
     def is_on(self, tool: Tool) -> bool:
         return self.switches.get(tool.name, True)
 
-    def missing_permissions(self, tool: Tool) -> list[str]:
+    def why_forbidden(self, tool: Tool) -> str:
         held = self.caller.get("permissions") if isinstance(self.caller, dict) else None
         # Only a list counts: `in` would find "admin" in the text "not-admin".
-        return [each for each in tool.permissions if not (isinstance(held, list) and each in held)]
+        missing = [
+            each for each in tool.permissions if not (isinstance(held, list) and each in held)
+        ]
+        return f"the caller lacks the permission {missing[0]!r}" if missing else ""
 
     def fault(self, tool: Tool) -> str | None:
         return self.rehearsal.faults.get(tool.name) if self.rehearsal else None

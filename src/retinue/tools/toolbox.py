@@ -12,7 +12,7 @@ from typing import Any
 from retinue.protocol.chat import ToolSpec
 from retinue.protocol.errors import ConfigError, clip
 from retinue.tools.call import Call, Site
-from retinue.tools.controls import Controls
+from retinue.tools.controls import SWITCHED_OFF, Controls
 from retinue.tools.observation import Observation
 from retinue.tools.relevance import most_relevant
 from retinue.tools.source import Connection, ToolSource
@@ -80,7 +80,7 @@ class Toolbox:
         tools, controls = self._current(), controls or Controls()
         due = [health for t in tools.values() if (health := self._states.of(t).health).is_due]
         await asyncio.gather(*(health.problem() for health in due))
-        usable = [tool.spec for tool in tools.values() if await self._is_usable(tool, controls)]
+        usable = [t.spec for t in tools.values() if not await self.why_unusable(t, controls)]
         specs = most_relevant(usable, task_text, limit)
         if tools is not self._by_name:  # A source was reloaded meanwhile.
             return specs
@@ -104,6 +104,21 @@ class Toolbox:
             return self._unknown(clip(str(name), 64))
         return await Call(tool, arguments, site, states or self._states).observe()
 
+    async def why_unusable(self, tool: Tool, controls: Controls) -> str:
+        """Nothing if the tool can be called now, or an alternative can answer in its name."""
+        if reason := controls.why_forbidden(tool):
+            return reason
+        if not controls.is_on(tool):
+            code, reason = "switched_off", SWITCHED_OFF
+        elif reason := await self._states.of(tool).health.problem():
+            code = "unhealthy"
+        else:
+            return ""
+        for other in (each for r in tool.rules_for(code) if r.kind == "use" for each in r.tools):
+            if not await self.why_unusable(other, controls):
+                return ""
+        return reason
+
     def _unknown(self, name: str) -> Observation:
         cause = "there is no such tool"
         if close := difflib.get_close_matches(name, self._by_name, n=1):
@@ -111,19 +126,6 @@ class Toolbox:
         return Observation(
             name, ok=False, code="unknown_tool", cause=cause, action="revise", attempts=0
         )
-
-    async def _is_usable(self, tool: Tool, controls: Controls) -> bool:
-        """A tool that is out of use stays on offer while an alternative can answer in its name."""
-        if controls.missing_permissions(tool):
-            return False
-        if not controls.is_on(tool):
-            code = "switched_off"
-        elif await self._states.of(tool).health.problem():
-            code = "unhealthy"
-        else:
-            return True
-        others = [each for r in tool.rules_for(code) if r.kind == "use" for each in r.tools]
-        return any([await self._is_usable(other, controls) for other in others])
 
     def _list(self) -> list[Tool]:
         tools: list[Tool] = []
