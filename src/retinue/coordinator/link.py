@@ -33,9 +33,7 @@ class Client(Protocol):
 
     def emit(self, event: Event) -> None: ...
 
-    async def answer(
-        self, assignment: Assignment, question: host.RunTeam | host.RunScript
-    ) -> Any: ...
+    async def answer(self, assignment: Assignment, question: host.Question) -> Any: ...
 
 
 @dataclass

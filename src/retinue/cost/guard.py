@@ -32,6 +32,13 @@ _MODELS = "models"
 _NO_USAGE = Usage()
 
 
+@dataclass(frozen=True)
+class SharedBudget(Budget):
+    """Its amounts also limit the total of all the runs that name the same `ledger`."""
+
+    ledger: str = ""
+
+
 class Amount(NamedTuple):
     nanos: int = 0
     tokens: int = 0
@@ -182,6 +189,8 @@ class Guard:
         if nanos and request.role in budget.per_role:
             limit = to_nanos(budget.per_role[request.role])
             claims.append(Claim(space, f"usd of {request.role}", nanos, limit))
+        if isinstance(budget, SharedBudget):
+            claims += [claim._replace(space=budget.ledger) for claim in claims]
         if nanos and (account := budget.account):
             claims.append(Claim(account.space, account.scope, nanos, to_nanos(account.usd)))
         if throttle := request.throttle:
