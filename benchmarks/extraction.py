@@ -20,6 +20,7 @@ from retinue import Failed, FanOut, Limits, Model, Price, Role, Runtime
 from scripts.services import llama_server
 
 HEAD_CHARACTERS = 600
+PATIENCE = 1800
 PILOT = 5
 LEAST_RIGHT = 0.85
 MOST_ERROR = 0.10
@@ -41,24 +42,23 @@ class Header(BaseModel):
     type: str
 
 
-def make_team(url: str) -> FanOut:
+def make_reader(url: str) -> Role[Header]:
     model = Model(
         "SmolLM2-360M-Instruct",
         base_url=url,
         price=Price(input=0, output=0),
         context_window=4096,
         max_concurrency=2,
+        timeout=PATIENCE,
         settings={"temperature": 0},
     )
-    reader = Role(
+    return Role(
         "reader",
         model=model,
         instructions=INSTRUCTIONS,
         output=Header,
-        limits=Limits(output_tokens=96),
+        limits=Limits(output_tokens=96, seconds=PATIENCE),
     )
-    # A model this small cannot be trusted with several documents in one prompt.
-    return FanOut(reader, width="full", on_error="keep")
 
 
 def read_folder(folder: Path) -> tuple[dict[str, str], dict[str, Header]]:
@@ -98,7 +98,8 @@ def main() -> None:
         tempfile.TemporaryDirectory() as store,
         Runtime(store=store) as runtime,
     ):
-        team = make_team(server.url)
+        # A model this small cannot be trusted with several documents in one prompt.
+        team = FanOut(make_reader(server.url), width="full", on_error="keep")
         unlearned = team.preview(rest, runtime=runtime).tokens
         pilot = team.run(sample, runtime=runtime)
         learned = team.preview(rest, runtime=runtime).tokens

@@ -1,0 +1,282 @@
+"""What an evaluation found: each trial, each team's score, and the gaps between teams."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean, median
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic_core import to_json
+
+from retinue.cost.budget import Cost
+from retinue.cost.preview import Allowance
+from retinue.evaluation.cases import Case
+from retinue.evaluation.intervals import Interval, gap_in_mean, gap_in_share, share
+from retinue.evaluation.metrics import Trajectory
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from retinue.coordinator.run import Run
+
+
+@dataclass(frozen=True)
+class Span:
+    low: float
+    expected: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """The previews of all the runs, added up."""
+
+    runs: int
+    usd: Span
+    tokens: Span
+    budget: Allowance
+    refusal: str | None
+    prices: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One team's try at one case."""
+
+    team: str
+    case: Case
+    outcome: Literal["passed", "failed", "undecided"]
+    """`undecided` is no fault of the team's: the budget ran out, or the judge gave no ruling."""
+    problems: tuple[str, ...] = ()
+    run: Run[Any] | None = None
+    accuracy: float | None = None
+    """The share of the case's expected fields that are right, if it expects any."""
+    reasons: str = ""
+    """The judge's."""
+    judge_cost: Cost = field(default_factory=Cost)
+    trajectory: Trajectory = field(default_factory=Trajectory)
+    first_token: float | None = None
+    """Seconds from the start of the run."""
+
+    @property
+    def cost(self) -> Cost:
+        return self.run.cost if self.run else Cost()
+
+    @property
+    def seconds(self) -> float:
+        return (self.run and self.run.seconds) or 0
+
+
+@dataclass(frozen=True)
+class Score:
+    """One team's figures, over the trials that were decided. A mean is for one run."""
+
+    team: str
+    passed: int
+    failed: int
+    undecided: int
+    pass_rate: Interval | None
+    accuracy: Interval | None
+    usd: float | None
+    usd_per_success: float | None
+    tokens: float | None
+    tokens_per_success: float | None
+    seconds: float | None
+    first_token: float | None
+    """The median."""
+    tool_calls: float | None
+    unused_results: float | None
+    """A share of the tool results that told a model something new."""
+    replans: float | None
+    at_limit: float | None
+    """The share of runs in which some task met a limit."""
+    depth: float | None
+    max_depth: int | None
+
+    @classmethod
+    def of(cls, team: str, trials: Sequence[Trial]) -> Score:
+        decided = [each for each in trials if each.outcome != "undecided"]
+        passed = sum(each.outcome == "passed" for each in decided)
+        paths = [each.trajectory for each in decided]
+        usd = float(sum(each.cost.usd for each in decided))
+        tokens = sum(each.cost.tokens for each in decided)
+        waits = [each.first_token for each in decided if each.first_token is not None]
+        rates, accuracies = (list(_by_case(decided, m).values()) for m in (_success, _accuracy))
+        return cls(
+            team=team,
+            passed=passed,
+            failed=len(decided) - passed,
+            undecided=len(trials) - len(decided),
+            pass_rate=share(rates) if rates else None,
+            accuracy=share(accuracies) if accuracies else None,
+            usd=_ratio(usd, len(decided)),
+            usd_per_success=_ratio(usd, passed),
+            tokens=_ratio(tokens, len(decided)),
+            tokens_per_success=_ratio(tokens, passed),
+            seconds=_ratio(sum(each.seconds for each in decided), len(decided)),
+            first_token=median(waits) if waits else None,
+            tool_calls=_ratio(sum(each.tool_calls for each in paths), len(paths)),
+            unused_results=_ratio(
+                sum(each.unused_results for each in paths), sum(each.tool_results for each in paths)
+            ),
+            replans=_ratio(sum(each.replans for each in paths), len(paths)),
+            at_limit=_ratio(sum(each.hit_a_limit for each in paths), len(paths)),
+            depth=_ratio(sum(each.depth for each in paths), len(paths)),
+            max_depth=max((each.depth for each in paths), default=None),
+        )
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`team` minus `against`, paired on the cases that were decided for both."""
+
+    team: str
+    against: str
+    cases: int
+    pass_rate: Interval | None
+    accuracy: Interval | None
+    usd: Interval | None
+    tokens: Interval | None
+    seconds: Interval | None
+
+    @classmethod
+    def of(cls, ours: Sequence[Trial], theirs: Sequence[Trial]) -> Comparison:
+        def gaps(measure: Callable[[Trial], float | None]) -> list[float]:
+            one, other = _by_case(ours, measure), _by_case(theirs, measure)
+            return [one[name] - other[name] for name in one if name in other]
+
+        shares = [gaps(_success), gaps(_accuracy)]
+        amounts = [
+            gaps(lambda trial: float(trial.cost.usd)),
+            gaps(lambda trial: trial.cost.tokens),
+            gaps(lambda trial: trial.seconds),
+        ]
+        return cls(
+            ours[0].team,
+            theirs[0].team,
+            len(shares[0]),
+            *(gap_in_share(each) if each else None for each in shares),
+            *(gap_in_mean(each) if each else None for each in amounts),
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation:
+    trials: tuple[Trial, ...]
+    """By case. The team under test comes before those that it is compared against."""
+    forecast: Forecast
+    stopped: str | None = None
+    """Why some trials were not run."""
+
+    @cached_property
+    def teams(self) -> dict[str, list[Trial]]:
+        teams: defaultdict[str, list[Trial]] = defaultdict(list)
+        for trial in self.trials:
+            teams[trial.team].append(trial)
+        return dict(teams)
+
+    @cached_property
+    def scores(self) -> tuple[Score, ...]:
+        return tuple(Score.of(team, trials) for team, trials in self.teams.items())
+
+    @cached_property
+    def comparisons(self) -> tuple[Comparison, ...]:
+        ours, *others = self.teams.values()
+        return tuple(Comparison.of(ours, theirs) for theirs in others)
+
+    @property
+    def passed(self) -> bool:
+        """Whether the team under test passed every case."""
+        return not (self.scores[0].failed or self.scores[0].undecided)
+
+    @property
+    def cost(self) -> Cost:
+        """Of every team and the judge."""
+        return _total([*(each.cost for each in self.trials), self.judge_cost])
+
+    @property
+    def judge_cost(self) -> Cost:
+        return _total([each.judge_cost for each in self.trials])
+
+    def to_json(self) -> str:
+        from retinue.coordinator.run import _cost_json
+
+        trials = [
+            vars(trial)
+            | {
+                "case": trial.case.name,
+                "run": trial.run and trial.run.id,
+                "status": trial.run and trial.run.status,
+                "output": trial.run and trial.run._output.data,
+                "seconds": trial.seconds,
+                "cost": _cost_json(trial.cost),
+                "judge_cost": _cost_json(trial.judge_cost),
+            }
+            for trial in self.trials
+        ]
+        fields = {
+            "passed": self.passed,
+            "stopped": self.stopped,
+            "cost": _cost_json(self.cost),
+            "judge_cost": _cost_json(self.judge_cost),
+            "scores": self.scores,
+            "comparisons": self.comparisons,
+            "trials": trials,
+        }
+        return to_json(fields, indent=2, inf_nan_mode="null").decode()
+
+    def to_html(self) -> str:
+        """One self-contained page."""
+        from retinue.evaluation.page import evaluation_page
+
+        return evaluation_page(self)
+
+    def to_junit(self) -> str:
+        """JUnit XML for the team under test."""
+        from retinue.evaluation.junit import junit_xml
+
+        return junit_xml(self)
+
+    def __rich__(self) -> RenderableType:
+        from retinue.evaluation.terminal import evaluation_view
+
+        return evaluation_view(self)
+
+    def __repr__(self) -> str:
+        from retinue.reports.terminal import as_text
+
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        from retinue.reports.html import inline
+
+        return inline(self.to_html())
+
+
+def _success(trial: Trial) -> float:
+    return trial.outcome == "passed"
+
+
+def _accuracy(trial: Trial) -> float | None:
+    return trial.accuracy
+
+
+def _by_case(trials: Sequence[Trial], measure: Callable[[Trial], float | None]) -> dict[str, float]:
+    """Repeats of one case are averaged first, since they are not independent evidence."""
+    figures: defaultdict[str, list[float]] = defaultdict(list)
+    for trial in trials:
+        if trial.outcome != "undecided" and (figure := measure(trial)) is not None:
+            figures[trial.case.name].append(figure)
+    return {name: fmean(each) for name, each in figures.items()}
+
+
+def _ratio(amount: float, count: int) -> float | None:
+    return amount / count if count else None
+
+
+def _total(costs: Sequence[Cost]) -> Cost:
+    costs = [Cost(), *costs]
+    return Cost(**{name: sum(getattr(each, name) for each in costs) for name in vars(costs[0])})
