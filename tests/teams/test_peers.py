@@ -4,7 +4,7 @@ import json
 import pytest
 from pydantic import BaseModel
 
-from retinue import ConfigError, Peers, role
+from retinue import ConfigError, FanOut, Peers, role
 from tests.teams.helpers import asked, run, scripted, send, task_in
 
 
@@ -76,7 +76,21 @@ def test_a_ring_of_three_is_named_too():
     ring = [
         scripted(name, lambda p, to=to: send(**{to: "yours"})) for name, to in ("ab", "bc", "ca")
     ]
-    assert run(Peers(*ring), "go").reason.endswith("b -> c -> a -> b.")
+    assert run(Peers(*ring), "go").reason.endswith("c -> a -> b -> c.")
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [send(b="draft 1", c="draft 1"), send(b="draft 2", c="draft 2")],
+        [send(b="draft"), send(c="draft")],
+        [send(b="look"), {"messages": [{"to": "b", "content": "look", "attach_task": True}]}],
+    ],
+    ids=["to both at once", "to one after the other", "again with the task"],
+)
+def test_what_is_new_to_its_recipient_is_no_stall_even_if_all_reply_alike(turns):
+    b, c = (scripted(name, lambda prompt: send(a="Fine.")) for name in "bc")
+    assert run(Peers(scripted("a", [*turns, {"answer": "ok"}]), b, c), "go").output == "ok"
 
 
 def test_repeating_a_request_is_no_stall_while_the_replies_are_new():
@@ -113,6 +127,15 @@ def test_a_function_replies_to_the_sender_or_addresses_its_messages():
         ("a", "mirror", "xyz"),
         ("mirror", "a", "zyx"),
     ]
+
+
+def test_a_fan_out_that_is_sent_text_works_on_the_items_of_the_task():
+    a = scripted("a", [send(readers="Find the risk."), {"answer": "ok"}])
+    reader = scripted("reader", lambda prompt: task_in(prompt).upper())
+    result = run(Peers(a, FanOut(reader, name="readers")), ["lease", "loan"])
+    assert notes(result)[-1] == ("readers", "a", ["LEASE", "LOAN"])
+    assert all("Find the risk." in asked(prompt) for prompt in reader.model.prompts)
+    assert result.preview.fan_outs[0].items == 2
 
 
 def test_a_function_that_names_no_peer_fails_the_run():

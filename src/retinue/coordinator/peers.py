@@ -6,7 +6,7 @@ import asyncio
 import hashlib
 from collections import Counter, defaultdict, deque
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, get_origin
 
 from retinue.blackboard.board import is_working
 from retinue.coordinator.topology import Step, Topology, most_urgent, require_distinct_names
@@ -80,11 +80,15 @@ class Peers(Topology[OutputT]):
         work, replies = [], 0.0
         for peer in (*self.roles[1:], first):
             turns: Quantity = shapes(f"turns {peer.name}") if shapes else 1.0
-            seen: Quantity = replies + mean(opening.result.likely) if peer is first else size.likely
+            task, seen = Size(note), size.likely
+            if peer is first:
+                task, seen = size, replies + mean(opening.result.likely)
+            elif _takes_items(peer) and all(value.has_parts for value in size.values):
+                task, seen = size, note
             if shapes and mean(turns):
                 seen = mean(shapes(f"bytes {peer.name}")) / mean(turns)
                 seen += size.likely * mean(shapes(f"tasks {peer.name}")) / mean(turns)
-            one = turn(peer, size if peer is first else Size(note), Size(seen))
+            one = turn(peer, task, Size(seen))
             replies += mean(one.result.likely)
             # Only the opening turn is sure to happen.
             work.append(one.times(turns, most=1, is_firm=bool(shapes)))
@@ -113,9 +117,10 @@ class _Exchange:
         self._memories: defaultdict[str, deque[tuple[str, ContextRef, int]]] = defaultdict(deque)
         self._has_task: set[str] = set()
         self._sent = 0
-        self._contents: set[bytes] = set()
+        self._known: defaultdict[str, set[bytes]] = defaultdict(set)
+        """A digest of everything that each peer has said or been told."""
         self._stale: list[tuple[str, str]] = []
-        """Who has written to whom since anything new was said."""
+        """Who has written to whom since any peer learned something."""
         self._shape: Counter[str] = Counter()
 
     async def run(self) -> ContextRef:
@@ -146,6 +151,10 @@ class _Exchange:
         """The team's answer, or the messages that the peer sends."""
         is_first, is_model = peer is self._first, isinstance(peer, Role)
         task = self._task if note is None or (is_first and is_model) else note.ref
+        if _takes_items(peer):
+            sent, original = await step.board.read(task), await step.board.read(self._task)
+            if original.has_parts and not sent.has_parts:
+                task = self._task  # the message then goes with each of its items
         memory = [each for each in self._memories[peer.name] if each[1] != task]
         attached = [(label, ref) for label, ref, _ in memory]
         sees_task = task != self._task and (is_first or peer.name in self._has_task)
@@ -204,22 +213,33 @@ class _Exchange:
             text = (await step.board.read(note.ref)).text
             self._memories[note.sender].append((f"your message to {note.to}", note.ref, len(text)))
             self._memories[note.to].append((f"message from {note.sender}", note.ref, len(text)))
-            if note.attach_task:
-                self._has_task.add(note.to)
+            self._take_in(note, text)
             id = f"{step.id}:note{self._sent}"
             message = Message(
                 id=id, sender=note.sender, recipient=note.to, type="note", context_ref=note.ref
             )
             step.board.journal.note(record(MESSAGES, id, message))
             step.execution.emit(message)
-
-            content = hashlib.sha256(" ".join(text.lower().split()).encode()).digest()
-            self._stale.append((note.sender, note.to))
-            if content not in self._contents:
-                self._contents.add(content)
-                self._stale.clear()
         if cycle := find_cycle(self._stale):
             raise Stop(Cause.STALL, f"The peers are going round with nothing new to say: {cycle}.")
+
+    def _take_in(self, note: _Note, text: str) -> None:
+        """News is judged by its recipient: one draft may go to several peers, who may all agree."""
+        content = hashlib.sha256(" ".join(text.lower().split()).encode()).digest()
+        brings_task = note.attach_task and note.to not in (self._first.name, *self._has_task)
+        if brings_task or content not in self._known[note.to]:
+            self._stale.clear()
+        else:
+            self._stale.append((note.sender, note.to))
+        if brings_task:
+            self._has_task.add(note.to)
+        self._known[note.sender].add(content)
+        self._known[note.to].add(content)
+
+
+def _takes_items(peer: Team) -> bool:
+    """Whether it is written for a list, as a fan-out is."""
+    return (get_origin(peer._takes) or peer._takes) is list
 
 
 def _notes(peer: Team, ref: ContextRef, messages: list[dict[str, Any]]) -> list[_Note]:
