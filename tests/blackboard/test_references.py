@@ -83,3 +83,15 @@ def test_packs_plans_and_peers_send_small_messages(provider, model, runtime):
     for team in teams:
         run = team.run(["item " * 1000] * 4, runtime=runtime)
         assert run.cost.calls and largest_message(run) <= 2048
+
+
+def test_a_finished_board_is_a_mapping_for_references_too():
+    team = role(lambda task: ["small", "x" * 2000], name="writer")
+    with Runtime(ray=None, store=":memory:") as runtime:
+        run = team.run(["a", "b"], runtime=runtime)
+        task, result = (message.context_ref for message in run.messages)
+        missing = task.model_copy(update={"version": 2})
+        assert task in run.board and "task" in run.board
+        assert missing not in run.board and None not in run.board
+        assert run.board.get(missing, "none") == "none"
+        assert (run.board[task.part(1)], run.board[result.part(0)]) == ("b", "small")

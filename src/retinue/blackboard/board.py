@@ -56,6 +56,11 @@ class Entry:
     def ref(self) -> ContextRef:
         return ContextRef(namespace=self.namespace, key=self.key, version=self.version)
 
+    @property
+    def inline_value(self) -> Value | None:
+        """The entry's value, if this record holds all of it."""
+        return Value.load(self.inline) if self.inline and not self.appended else None
+
 
 @dataclass(frozen=True)
 class Read:
@@ -142,9 +147,7 @@ class Board:
     async def read_many(self, refs: list[ContextRef]) -> list[Value]:
         entries = await self.find(refs)
         return [
-            Value.load(entry.inline).at(ref.path)
-            if entry and entry.inline and not entry.appended
-            else await self.read(ref)
+            value.at(ref.path) if entry and (value := entry.inline_value) else await self.read(ref)
             for ref, entry in zip(refs, entries, strict=True)
         ]
 

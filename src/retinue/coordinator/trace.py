@@ -135,7 +135,8 @@ class BoardView(Mapping[str, Any]):
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._latest = {f"{entry.namespace}/{entry.key}": entry for entry in trace.entries}
+        self._entries = {entry.ref.entry: entry for entry in trace.entries}
+        self._latest = {f"{entry.namespace}/{entry.key}": entry.ref for entry in trace.entries}
 
     @property
     def writes(self) -> list[Entry]:
@@ -147,9 +148,21 @@ class BoardView(Mapping[str, Any]):
         return self._trace.reads
 
     def read(self, address: str | ContextRef) -> Any:
+        if (ref := self._find(address)) is None:
+            raise KeyError(address)
+        value = self._entries[ref.entry].inline_value  # a small one needs no trip to the store
+        value = value.at(ref.path) if value else self._trace.values([ref])[0]
+        return self._trace.codec.decode(value, lenient=True)
+
+    def _find(self, address: object) -> ContextRef | None:
         if isinstance(address, str):
-            address = self._latest[address if "/" in address else f"{address}/{SEEDED_KEY}"].ref
-        return self._trace.codec.decode(self._trace.values([address])[0], lenient=True)
+            return self._latest.get(address if "/" in address else f"{address}/{SEEDED_KEY}")
+        if isinstance(address, ContextRef) and address.entry in self._entries:
+            return address
+        return None
+
+    def __contains__(self, address: object) -> bool:
+        return self._find(address) is not None
 
     def __getitem__(self, address: str | ContextRef) -> Any:
         return self.read(address)
