@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from retinue import ConfigError
+from retinue import ConfigError, FanOut, Pipeline, Role, role
 from retinue.cli.inputs import Reader, Takes
 
 BOM = "\ufeff"
@@ -72,6 +72,38 @@ def test_inputs_with_text_among_them_are_a_list(write):
     assert task("one", write("d/a.txt", "two"), "d") == ["one", "two", "two"]
 
 
+def test_an_empty_input_among_several_is_refused(write):
+    with pytest.raises(ConfigError, match="Input 2 is empty"):
+        task("one", "")
+
+
+@pytest.mark.parametrize("text", ["[urgent] Call me", "[12:00] [main] Started", "[1] See above"])
+def test_text_that_starts_with_a_label_is_not_json(write, text):
+    assert task(text) == [text]
+
+
+@pytest.mark.parametrize("text", ["[a, b]", '["a", "b"] and more', "[1, 2"])
+def test_broken_json_is_not_text(write, text):
+    with pytest.raises(ConfigError, match="not valid JSON"):
+        task(text)
+
+
+def test_files_are_a_list_if_the_function_after_the_fan_outs_takes_one():
+    @role
+    def worst_first(findings: list[str]):
+        return sorted(findings)
+
+    reader = Role("reader", model="openai:gpt-5-mini")
+    readers = FanOut(reader)
+    assert Takes.of(Pipeline(Pipeline(readers, readers), worst_first)) is Takes.LIST
+    assert Takes.of(Pipeline(readers, reader, worst_first)) is Takes.ITEMS
+    assert [Takes.of(t) for t in (readers, reader, worst_first)] == [
+        Takes.ITEMS,
+        Takes.TEXT,
+        Takes.LIST,
+    ]
+
+
 def test_a_team_that_takes_items_gets_one_text_as_one_item(write):
     file = write("a.txt", "one\ntwo")
     assert task(file) == {"a.txt": "one\ntwo"}
@@ -111,7 +143,10 @@ def test_a_terminal_is_not_waited_on(monkeypatch):
         ("a.json", "[]", "a.json is empty"),
         ("a.jsonl", "\n\n", "a.jsonl is empty"),
         ("a.json", '[\n"a",\n]', "a.json is not valid JSON.* line 3 "),
-        ("a.json", "[NaN]", "a.json is not valid JSON"),
+        ("a.json", '["é", NaN]', "a.json is not valid JSON.*found 'NaN]'"),
+        ("a.json", "```json\n[1]\n```", "found '```json'"),
+        ("a.jsonl", "1\n// two\n", "line 2 .*found '// two'"),
+        ("a.jsonl", "[\n1\n]", "each line is one whole value"),
         ("a.json", "[" * 100_000, "a.json is not valid JSON: recursion limit"),
         ("a.jsonl", '1\n\n{"a": }\n', "a.jsonl is not valid JSON.* line 3 "),
     ],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+import typing
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from pathlib import Path
@@ -14,7 +15,11 @@ from pydantic_core import from_json
 
 from retinue.blackboard.access import natural_order
 from retinue.blackboard.values import MAX_BYTES
-from retinue.protocol.errors import ConfigError
+from retinue.coordinator.fan_out import FanOut
+from retinue.coordinator.pipeline import Pipeline
+from retinue.protocol.errors import ConfigError, clip
+from retinue.roles.role import Member
+from retinue.roles.team import Team
 
 STDIN = "-"
 _JSON_LINES = (".jsonl", ".ndjson")
@@ -28,6 +33,7 @@ _LIKE_A_PATH = re.compile(
     )""",
     re.IGNORECASE | re.VERBOSE,
 )
+_LABELLED_TEXT = re.compile(r'\s*+(?:\[[^][{}"\n]*+\]\s*+)++[^[{]')  # "[urgent] Call me"
 
 
 class Takes(Enum):
@@ -38,6 +44,27 @@ class Takes(Enum):
     """A list or a dict, as a fan-out is."""
     LIST = auto()
     OTHER = auto()
+
+    @classmethod
+    def of(cls, team: Team) -> Takes:
+        first = next(each for each in team._walk() if isinstance(each, FanOut | Member))
+        if isinstance(first, FanOut):
+            # Fan-outs keep the task's shape, so it must suit the stage that gets their results.
+            merger = next((each for each in _stages(team) if not isinstance(each, FanOut)), None)
+            return cls.LIST if isinstance(merger, Member) and _takes_a_list(merger) else cls.ITEMS
+        if _takes_a_list(first):
+            return cls.LIST
+        return cls.TEXT if first._takes is str else cls.OTHER
+
+
+def _takes_a_list(role: Team) -> bool:
+    return (typing.get_origin(role._takes) or role._takes) in (list, Sequence)
+
+
+def _stages(team: Team) -> list[Team]:
+    if isinstance(team, Pipeline):
+        return [each for stage in team.stages for each in _stages(stage)]
+    return [team]
 
 
 class Reader:
@@ -72,7 +99,9 @@ class Reader:
             top = os.path.commonpath([os.path.dirname(os.path.abspath(file)) for file in files])
             return self._by_name({Path(os.path.relpath(f, top)): f for f in files}, takes)
         values: list[Any] = []
-        for argument, path in zip(arguments, paths, strict=True):
+        for number, (argument, path) in enumerate(zip(arguments, paths, strict=True), start=1):
+            if not argument.strip():  # as from a shell variable that was not set
+                raise ConfigError(f"Input {number} is empty.")
             is_folder = os.path.isdir(path)
             values += (
                 map(self._file, _files_in(path)) if is_folder else [self._one(argument, takes)]
@@ -130,12 +159,25 @@ def parse_json(text: str, name: str, line: int | None = None) -> Any:
         return from_json(text.encode(errors="surrogateescape"), allow_inf_nan=False)
     except ValueError as error:
         problem = str(error).replace("at line 1 ", f"at line {line or 1} ")
-        raise ConfigError(f"{name} is not valid JSON: {problem}.") from None
+        raise ConfigError(f"{name} is not valid JSON: {problem}{_near(text, error)}.") from None
+
+
+def _near(text: str, error: ValueError) -> str:
+    """Shows the cause, where "expected value" stands for a comment, a code fence or a NaN."""
+    place = re.search(r"expected value at line (\d+) column (\d+)", str(error))
+    if not place:
+        return ""
+    line = text.split("\n")[int(place[1]) - 1].encode(errors="surrogateescape")
+    found = line[int(place[2]) - 1 :].decode(errors="replace")
+    return f", but found {clip(found, 24)!r}"
 
 
 def _parse_lines(text: str, name: str) -> list[Any]:
     lines = enumerate(text.split("\n"), start=1)  # JSON strings may hold other line separators
-    return [parse_json(line, name, number) for number, line in lines if line.strip()]
+    try:
+        return [parse_json(line, name, number) for number, line in lines if line.strip()]
+    except ConfigError as error:
+        raise ConfigError(f"{error} In JSON Lines, each line is one whole value.") from None
 
 
 def _unnamed(text: str, name: str, takes: Takes) -> Any:
@@ -151,7 +193,7 @@ def _unnamed(text: str, name: str, takes: Takes) -> Any:
 
 
 def _looks_like_json(text: str) -> bool:
-    return text.lstrip().startswith(("[", "{"))
+    return text.lstrip().startswith(("[", "{")) and not _LABELLED_TEXT.match(text)
 
 
 def _expanded(argument: str) -> Path:
