@@ -3,7 +3,21 @@ import asyncio
 import pytest
 from pydantic import BaseModel
 
-from retinue import ConfigError, Failed, FanOut, Peers, Pipeline, RunIncomplete, Supervisor, role
+from retinue import (
+    Budget,
+    ConfigError,
+    Expect,
+    Failed,
+    FanOut,
+    Model,
+    Peers,
+    Pipeline,
+    Role,
+    RunIncomplete,
+    Runtime,
+    Supervisor,
+    role,
+)
 from tests.teams.helpers import asked, plan, run, scripted, send, subtask, task_in
 
 
@@ -82,7 +96,64 @@ def test_a_later_fan_out_starts_on_an_item_while_others_are_still_in_the_first()
         overtaken.set()
         return item.upper()
 
-    assert run(Pipeline(FanOut(early), FanOut(late)), ["slow", "quick"]).output == ["SLOW", "QUICK"]
+    result = run(Pipeline(FanOut(early), FanOut(late)), ["slow", "quick"])
+    assert result.output == ["SLOW", "QUICK"]
+    assert [(v.team, v.width) for v in result.fan_outs] == [("each early", 2), ("each late", 2)]
+
+
+def test_a_fan_out_that_reads_an_earlier_one_waits_for_all_of_it():
+    @role
+    async def score(seconds):
+        await asyncio.sleep(seconds)
+        return seconds
+
+    @role(reads=["score"])
+    async def rivals(item, ctx):
+        return len(await ctx.board.refs("score"))
+
+    assert run(Pipeline(FanOut(score), FanOut(rivals)), [0.2, 0, 0]).output == [3, 3, 3]
+
+
+@pytest.mark.parametrize(("second_model", "seconds"), [("other", 11), ("first", 20)])
+def test_the_preview_counts_overlap_unless_the_stages_queue_at_one_model(second_model, seconds):
+    def stage(name, model):
+        served = Model(model, base_url="http://127.0.0.1:1/v1", max_concurrency=2)
+        return FanOut(Role(name, model=served, expect=Expect(calls=1, seconds=1)), width="full")
+
+    team = Pipeline(stage("a", "first"), stage("b", second_model))
+    preview = team.preview(list(range(20)), budget=Budget(seconds=14))
+    assert preview.seconds.low == pytest.approx(seconds)
+    assert (preview.refusal is None) == (seconds < 14)
+
+
+def test_an_overlapped_stage_resumes_on_the_items_that_reached_it():
+    outage = [True]
+
+    @role
+    def invert(number):
+        return 1 / number
+
+    @role
+    def double(number):
+        if number == 1 and outage:
+            raise OSError(outage.pop())
+        return 2 * number
+
+    team = Pipeline(FanOut(invert, on_error="keep"), FanOut(double))
+    with Runtime(ray=None, store=":memory:") as runtime:
+        first = team.run([1, 0, 2], runtime=runtime)
+        assert first.status == "failed"
+        one, failed, half = team.resume(first.id, runtime=runtime).output
+    assert (one, type(failed), half) == (2, Failed, 1)
+
+
+@pytest.mark.parametrize(("output", "kind"), [(str, "str"), (Word, "Word")])
+def test_a_role_that_gives_no_items_to_a_fan_out_is_refused_before_it_is_paid(output, kind):
+    first = scripted("first", [], output=output)
+    for stage in (first, Pipeline(shout, first), Supervisor(first, [shout])):
+        with pytest.raises(ConfigError, match=rf"first gives one {kind}\..* list\[{kind}\]"):
+            run(Pipeline(stage, Pipeline(FanOut(shout))), "go")
+    assert first.model.prompts == []
 
 
 @pytest.mark.parametrize("width", ["full", "auto"])

@@ -5,14 +5,18 @@ from __future__ import annotations
 import asyncio
 import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, Unpack, overload
+
+from typing_extensions import TypeVar
 
 from retinue.blackboard.board import result_ref
 from retinue.blackboard.values import Value
+from retinue.coordinator.outlook import Outlook
 from retinue.coordinator.spread import Item, Outcome, Spread
 from retinue.coordinator.topology import Step, Topology, can_go_on_from, most_urgent
 from retinue.coordinator.widths import DEFAULT_MAX_PACK, Fan, Items, Width
@@ -26,22 +30,53 @@ from retinue.protocol.errors import ConfigError, Stop, Suspended
 from retinue.protocol.messages import ContextRef
 from retinue.protocol.status import Cause, Failed
 from retinue.roles.people import Pending, decide, pending_id
-from retinue.roles.team import Team, as_name
+from retinue.roles.role import Member
+from retinue.roles.team import OutputT, RunOptions, Team, as_name
 
 if TYPE_CHECKING:
     from retinue.coordinator.estimator import Estimator
-    from retinue.coordinator.outlook import Outlook
+    from retinue.coordinator.run import Run
+
+T = TypeVar("T")
+KeyT = TypeVar("KeyT")
 
 MAX_ITEMS = 100_000
 _FAILED_SHAPE = ["object", f"{Failed.__module__}:{Failed.__qualname__}"]
 _BYTES_OF_A_FAILED = 160
 
 
-class FanOut(Topology[Any]):
-    """A list in and a list out, in order, or a dict in and a dict out with the same keys."""
+class _Options(TypedDict, total=False):
+    width: Width
+    max_pack: int
+    approve_over: float | Decimal | None
+    name: str | None
+    description: str | None
+
+
+class FanOut(Topology[Any], Generic[OutputT]):
+    """A list in and a list out, in order, or a dict in and a dict out with the same keys.
+
+    Its type parameter is the output of one item.
+    """
 
     _takes = list
 
+    @overload
+    def __init__(
+        self: FanOut[T],
+        team: Team[T],
+        *,
+        on_error: Literal["fail"] = "fail",
+        **options: Unpack[_Options],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: FanOut[T | Failed],
+        team: Team[T],
+        *,
+        on_error: Literal["fail", "keep"],
+        **options: Unpack[_Options],
+    ) -> None: ...
     def __init__(
         self,
         team: Team,
@@ -70,6 +105,28 @@ class FanOut(Topology[Any]):
         self.on_error = on_error
         self.approve_over = approve_over
 
+    if TYPE_CHECKING:  # the output is a dict or a list, as the task is
+
+        @overload
+        def run(  # type: ignore[overload-overlap]
+            self, task: Mapping[KeyT, Any], **options: Unpack[RunOptions]
+        ) -> Run[dict[KeyT, OutputT]]: ...
+        @overload
+        def run(
+            self, task: Collection[Any], **options: Unpack[RunOptions]
+        ) -> Run[list[OutputT]]: ...
+        def run(self, task: Any, **options: Unpack[RunOptions]) -> Run[Any]: ...
+
+        @overload
+        async def arun(  # type: ignore[overload-overlap]
+            self, task: Mapping[KeyT, Any], **options: Unpack[RunOptions]
+        ) -> Run[dict[KeyT, OutputT]]: ...
+        @overload
+        async def arun(
+            self, task: Collection[Any], **options: Unpack[RunOptions]
+        ) -> Run[list[OutputT]]: ...
+        async def arun(self, task: Any, **options: Unpack[RunOptions]) -> Run[Any]: ...
+
     @property
     def _fan(self) -> Fan:
         return Fan(self.name, self.team, self.width, self.max_pack)
@@ -87,20 +144,28 @@ class FanOut(Topology[Any]):
     async def _perform(self, step: Step, ref: ContextRef) -> ContextRef:
         return await overlap([(self, step)], ref)
 
-    def _can_follow_item_by_item(self, step: Step) -> bool:
-        """Whether it can start on each item before the rest exist, having nothing to decide."""
+    def _can_overlap(self, earlier: Sequence[Team]) -> bool:
+        """Whether it can start on each item before those fan-outs have finished the rest."""
         is_full = self.width == "full" or self._fan.why_not_packed is not None
-        return is_full and self.approve_over is None and not step.execution.is_partial
+        if not is_full or self.approve_over is not None:
+            return False
+        # A role that reads an earlier one's namespace must find all of its results there.
+        writers = {each.name for stage in earlier for each in stage._walk()}
+        return all(writers.isdisjoint(r.reads) for r in self._walk() if isinstance(r, Member))
 
     def _problem_with(self, value: Value) -> str | None:
         if not value.has_parts:
             kind = value.shape[1].rpartition(":")[2] if value.shape else type(value.data).__name__
-            return f"{self.name} needs a list or a dict of items, but was given a value of type {kind}."
+            given = f"a value of type {kind}"
+            return f"{self.name} needs a list or a dict of items, but was given {given}."
         if len(value.data) > MAX_ITEMS:
             return f"{self.name} was given {len(value.data):,} items; the limit is {MAX_ITEMS:,}."
         return None
 
     async def _get_approval(self, step: Step, verdict: Verdict) -> None:
+        rehearsal = step.execution.ticket.rehearsal
+        if rehearsal and rehearsal.blocks_effects:
+            return  # a shadow run has its own budget, and nobody to ask
         usd = next(option.usd for option in verdict.options if option.width == verdict.width)
         if self.approve_over is None or usd <= self.approve_over:
             return
@@ -126,8 +191,7 @@ class FanOut(Topology[Any]):
             failures = (items.count - done) * _BYTES_OF_A_FAILED
             rest = later(replace(results, likely=results.likely + failures))
             # The last request is reserved at its worst, in place of what it is expected to cost.
-            calls = max(sum(spend.calls for spend in rest.roles.values()), 1)
-            return rest.expected.scaled(1 - 1 / calls).plus(rest.largest_request)
+            return rest.expected.scaled(1 - 1 / max(rest.calls, 1)).plus(rest.largest_request)
 
         def is_too_many(done: int) -> bool:
             total = one.expected.scaled(done).plus(need(done))
@@ -215,13 +279,22 @@ class _Relay:
         items = Items.of([self._whole.parts[key] for key in keys])
         verdict = await first._fan.decide(step, items)
         await first._get_approval(step, verdict)
+        await self._record_later_verdicts(items)
         step = replace(step, held_back=await first._hold_back(step, items))
         async with asyncio.TaskGroup() as tasks:
             for stage, (fan_out, own) in enumerate(self._stages):
                 self._spreads.append(Spread(tasks, own, fan_out.team, partial(self._done, stage)))
-            for pack in split(len(keys), verdict.width):
+            # A verdict recorded ahead of the items counted those that then failed, too.
+            for pack in split(len(keys), min(verdict.width, len(keys))):
                 chosen = keys[pack.start : pack.stop]
                 self._spreads[0].add([Item(k, step, self._ref, k) for k in chosen])
+
+    async def _record_later_verdicts(self, items: Items) -> None:
+        """Their width is not in question, but the run shows a verdict for every fan-out."""
+        for (before, _), (fan_out, step) in pairwise(self._stages):
+            one = step.execution.estimator.estimate(before.team, items.size, Outlook().within())
+            items = Items(items.count, items.count, one.result)
+            await fan_out._fan.decide(step, items)
 
     def _done(self, stage: int, key: int, outcome: Outcome) -> None:
         self._outcomes[stage][key] = outcome
