@@ -8,6 +8,7 @@ if _TYPE_CHECKING:
     from retinue.coordinator.fan_out import FanOut
     from retinue.coordinator.peers import Peers
     from retinue.coordinator.pipeline import Pipeline
+    from retinue.coordinator.planner import Planner
     from retinue.coordinator.run import Run
     from retinue.coordinator.runtime import Runtime
     from retinue.coordinator.supervisor import Supervisor
@@ -33,6 +34,7 @@ if _TYPE_CHECKING:
     from retinue.roles.limits import Exits, Limits, Placement
     from retinue.roles.role import Role, role
     from retinue.roles.team import Team
+    from retinue.roles.templates import Template
     from retinue.tools.http.source import HttpTools
     from retinue.tools.mcp import McpTools
     from retinue.tools.rules import OnError
@@ -65,6 +67,7 @@ __all__ = [
     "Peers",
     "Pipeline",
     "Placement",
+    "Planner",
     "Preview",
     "Price",
     "Rate",
@@ -77,6 +80,7 @@ __all__ = [
     "StoreError",
     "Supervisor",
     "Team",
+    "Template",
     "Tool",
     "ToolError",
     "ask_user",
@@ -90,6 +94,7 @@ _MODULES = {
     "coordinator.fan_out": "FanOut",
     "coordinator.peers": "Peers",
     "coordinator.pipeline": "Pipeline",
+    "coordinator.planner": "Planner",
     "coordinator.run": "Run",
     "coordinator.runtime": "Runtime",
     "coordinator.supervisor": "Supervisor",
@@ -108,6 +113,7 @@ _MODULES = {
     "roles.limits": "Exits Limits Placement",
     "roles.role": "Role role",
     "roles.team": "Team",
+    "roles.templates": "Template",
     "tools.http.source": "HttpTools",
     "tools.mcp": "McpTools",
     "tools.rules": "OnError",

@@ -12,8 +12,8 @@ import retinue
 EXPORTS = """
 Account BoardError Breaker Budget Cause ConfigError Context ContextRef Cost Effect Exits Expect
 Failed FanOut HttpTools Knowledge Limits McpTools Memory Message Model OnError Partial Peers
-Pipeline Placement Preview Price Rate RetinueError Role Run RunIncomplete Runtime Status
-StoreError Supervisor Team Tool ToolError ask_user events role tool
+Pipeline Placement Planner Preview Price Rate RetinueError Role Run RunIncomplete Runtime Status
+StoreError Supervisor Team Template Tool ToolError ask_user events role tool
 """
 
 IMPORT_EVERYTHING = """

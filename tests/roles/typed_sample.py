@@ -4,7 +4,7 @@ from typing import Any, Literal, assert_type
 
 from pydantic import BaseModel
 
-from retinue import Context, FanOut, Pipeline, Role, Run, Supervisor, role, tool
+from retinue import Context, Failed, FanOut, Pipeline, Planner, Role, Run, Supervisor, role, tool
 
 
 class Finding(BaseModel):
@@ -40,3 +40,7 @@ async def outputs() -> None:
     assert_type(rate.run("").output, float)
     assert_type(Pipeline(writer, FanOut(reader), count).run("").output, int)
     assert_type(Supervisor(reader, [writer]).run("").output, Finding)
+    assert_type(Planner(reader, [writer]).run("").output, Finding)
+    assert_type(FanOut(reader).run([""]).output, list[Finding])
+    kept = await FanOut(reader, on_error="keep").arun({1: ""})
+    assert_type(kept.output, dict[int, Finding | Failed])

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from retinue.coordinator.planner import Planner
 from retinue.protocol.errors import ConfigError
 from retinue.roles.forms import Output
 from retinue.roles.role import Member, Role
@@ -24,6 +25,9 @@ def outline(team: Team) -> dict[str, str]:
         name = each.name if is_unique else f"{each.name} (team {number + 1})"
         if each._members:
             described[f"the members of {name}"] = ", ".join(map(_label, each._members))
+        if isinstance(each, Planner):
+            for template in each.templates:
+                described[f"the template {template.name} of {name}"] = f"version {template._digest}"
         if isinstance(each, Role):
             described[f"the output of {name}"] = _output(each)
         if isinstance(each, Member):

@@ -19,7 +19,7 @@ from retinue.blackboard.board import working_ref
 from retinue.protocol.errors import ConfigError, Stop, Suspended, ToolError
 from retinue.protocol.messages import ContextRef
 from retinue.protocol.status import Cause
-from retinue.roles.people import Pending, decide, pending_id
+from retinue.roles.people import Pending, pending_id
 from retinue.roles.recall import Facts, RoleKnowledge
 from retinue.roles.task import Task
 from retinue.roles.team import Team
@@ -128,9 +128,7 @@ class Context(Injected):
     async def ask(self, question: str) -> str:
         """A person's answer. The run waits for it, and the role starts again when it has come."""
         id = pending_id(self._step_for("ask", question.encode()))
-        decision = await decide(
-            self._task.journal, Pending(id, "question", self._task.name, question)
-        )
+        decision = await self._task.ask_person(Pending(id, "question", self._task.name, question))
         if not decision.approved:
             raise ToolError(f"the person did not answer. {decision.text}".strip(), code="rejected")
         return decision.text

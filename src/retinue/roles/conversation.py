@@ -164,6 +164,12 @@ class Conversation:
             if isinstance(turn, _Result) and turn.piece:
                 turn.piece.cut_to(5 * MIN_EXCERPT_BYTES)
 
+    def cut_context(self, prefix: str) -> None:
+        """Treats the context whose labels start so as it does tool results."""
+        for label, piece in self._context:
+            if label.startswith(prefix):
+                piece.cut_to(self._page_bytes)
+
     def _piece(self, value: Value) -> Piece:
         piece = Piece(f"ref:{len(self._pieces) + 1}", value, value.text)
         self._pieces[piece.handle] = piece

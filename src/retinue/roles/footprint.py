@@ -14,6 +14,7 @@ from retinue.protocol.chat import Prompt, ToolSpec
 from retinue.roles import prompts
 from retinue.roles.conversation import EXCERPT_NOTE_BYTES, MIN_EXCERPT_BYTES
 from retinue.roles.forms import Duty
+from retinue.roles.plan_forms import Planning, Reviewing, described
 from retinue.roles.role import Member, Role
 from retinue.tools.source import ToolSource
 from retinue.tools.toolbox import declared_tools
@@ -74,11 +75,19 @@ class Footprint:
     def __init__(self, role: Role[Any], duty: Duty, routes: Sequence[Route]) -> None:
         self.role = role
         self.model, self.facts = routes[0]
-        self.prompter = prompts.Prompter(role, duty, self.facts)
-        self.tool_prices = ToolPrices.of(role)
-        self._unlisted = sum(isinstance(t, ToolSource) and not t.complete for t in role.tools)
+        self.calls_tools = bool(role.tools) and duty.calls_tools
+        self.tool_prices = ToolPrices.of(role) if self.calls_tools else ToolPrices(0, 0, 0)
+        shown = role.tools if self.calls_tools or isinstance(duty, Planning) else ()
+        self._unlisted = sum(isinstance(t, ToolSource) and not t.complete for t in shown)
         # With more tools than are offered, which ones depends on the task. Assume the largest.
-        specs = sorted((t.spec for t in declared_tools(role.tools)), key=lambda s: -len(str(s)))
+        tools = declared_tools(shown)
+        if isinstance(duty, Planning) and duty.plans_tools:
+            listed = sorted(tools, key=lambda t: -len(described(t).encode()) - 3 * len(t.name))
+            duty, tools = duty.offering(listed[: role.limits.tools]), ()
+        # In a review it can read on in the results of its plan's tools.
+        self._has_results = self.calls_tools or bool(role.tools and duty.name == Reviewing.name)
+        self.prompter = prompts.Prompter(role, duty, self.facts)
+        specs = sorted((t.spec for t in tools), key=lambda s: -len(str(s)))
         self._specs = (*specs[: role.limits.tools], *self.prompter.built_in)
         self._is_throttled = any(route.model.rate for route in routes)
         self._terms = [self._terms_of(route) for route in routes]
@@ -104,7 +113,7 @@ class Footprint:
         limits, room = self.role.limits, self.prompter.room or math.inf
         later_steps = limits.steps - 1
         first = math.inf if self._unlisted else fixed_bytes + text_bytes + _EMPTY_TASK_BYTES
-        has_tools = self._specs or self.role.tools
+        has_tools = self._specs or self._has_results
         calls = prompts.MAX_CALLS_A_ROUND * self.prompter.items if has_tools else 0
         answer = 2 * self.prompter.output_cap * prompts.MAX_BYTES_PER_OUTPUT_TOKEN
         growth = answer + _BYTES_ADDED_BY_A_REPAIR

@@ -14,6 +14,7 @@ from pydantic_core import SchemaError, from_json, to_json
 
 from retinue.protocol.chat import JsonSchema
 from retinue.protocol.errors import ConfigError, clip
+from retinue.protocol.status import Cause
 
 MAX_ERROR_BYTES = 600
 _SHOW = "Answer with JSON that fits this schema:\n{schema}"
@@ -24,6 +25,15 @@ _MORE = re.compile(r"[{}]|\A\s*[,\]]")
 
 class InvalidAnswer(Exception):
     """Its text goes back to the model."""
+
+
+class Exit(InvalidAnswer):
+    """An answer that ends the task. Only after a resume does the `problem` go back to the model."""
+
+    def __init__(self, cause: Cause, reason: str, problem: str) -> None:
+        super().__init__(problem)
+        self.cause = cause
+        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -107,6 +117,11 @@ class Duty:
 
     def form(self, output: Output) -> Form:
         return Form(output)
+
+    @property
+    def calls_tools(self) -> bool:
+        """Whether the model may call the role's tools."""
+        return True
 
 
 class Unsure(Exception):

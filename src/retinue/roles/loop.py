@@ -19,7 +19,7 @@ from retinue.protocol.status import Cause
 from retinue.roles import prompts
 from retinue.roles.context import context_maker
 from retinue.roles.conversation import Conversation, NoRoom
-from retinue.roles.forms import Interim, InvalidAnswer, Unsure, field, parse_json
+from retinue.roles.forms import Duty, Exit, Interim, InvalidAnswer, Unsure, field, parse_json
 from retinue.roles.packs import PackForm
 from retinue.roles.role import Role
 from retinue.roles.task import Task
@@ -44,10 +44,13 @@ class ModelLoop:
         tools: tuple[chat.ToolSpec, ...],
         context: Sequence[tuple[str, Value]],
         items: Sequence[Value],
+        duty: Duty,
     ) -> None:
         resident = task.resident
-        prompter = resident.prompter(task.duty)
+        prompter = resident.prompter(duty)
         self._task = task
+        self._duty = duty
+        self._most_calls = prompts.MAX_CALLS_A_ROUND * prompter.items
         self._role = role
         self._form = prompter.form
         self._model = resident.routes[0].model
@@ -143,9 +146,16 @@ class ModelLoop:
             f"{task.name}'s prompt cannot fit the context window, even with excerpts: {problem}",
         )
 
+    def _parse(self, text: str) -> Any:
+        return self._form.parse(text)
+
     async def _read(self, answer: Answer) -> Any:
         try:
-            return self._form.parse(answer.text)
+            return self._parse(answer.text)
+        except Exit as exit:
+            problem = str(exit)
+            self._task.trace(f"answered {answer.text}")
+            await self._exit(exit.cause, exit.reason)
         except Unsure as unsure:
             self._task.best_answer[:] = [unsure.answer]
             problem = f"its confidence of {unsure.confidence:g} is below the floor"
@@ -209,7 +219,7 @@ class ModelLoop:
         except InvalidAnswer as invalid:
             task.trace(f"{call.name}({call.arguments}) -> {invalid}")
             return Observation(call.name, False, None, "bad_arguments", str(invalid), "revise")
-        if position >= prompts.MAX_CALLS_A_ROUND * task.resident.prompter(task.duty).items:
+        if position >= self._most_calls:
             cause = "too many tools were called at once, so this one was not run"
             return Observation(call.name, False, None, "too_many", cause, "revise")
         if call.name == prompts.READ_MORE.name:
@@ -223,6 +233,9 @@ class ModelLoop:
             if state not in states:
                 state, why = "bad_arguments", f"state must be one of {', '.join(states)}"
             return Observation(call.name, False, None, state, why, "revise")
+        if not self._duty.calls_tools:
+            cause = "a tool is called only by a step of a plan"
+            return Observation(call.name, False, None, "unknown_tool", cause, "revise")
         if tool := task.resident.toolbox.find(call.name):
             arguments = self._conversation.expand(arguments, tool.input_schema)
         id = f"{task.step}:t{self._number}.{position}"

@@ -40,7 +40,7 @@ def bounds_of(footprint: Footprint) -> Bounds:
     limits = footprint.role.limits
     cap = min(limits.output_tokens, footprint.facts.max_output_tokens or limits.output_tokens)
     results = limits.tool_result_bytes / BYTES_PER_TOKEN
-    return Bounds(limits.steps, cap, results, bool(footprint.role.tools))
+    return Bounds(limits.steps, cap, results, footprint.calls_tools)
 
 
 class Sizing:

@@ -14,12 +14,15 @@ from pydantic import TypeAdapter
 
 from retinue.blackboard.board import result_ref, working_ref
 from retinue.blackboard.values import Codec, Value
+from retinue.protocol.chat import ToolSpec
 from retinue.protocol.errors import BoardError, RetinueError, Stop, describe
 from retinue.protocol.messages import ContextRef, Message
 from retinue.protocol.status import Cause
 from retinue.roles.context import Context, context_maker
 from retinue.roles.forms import Interim
 from retinue.roles.loop import ModelLoop
+from retinue.roles.plan_forms import Directing
+from retinue.roles.planning import Calling, call_tool, direct
 from retinue.roles.prompts import label_of
 from retinue.roles.recall import recall
 from retinue.roles.role import FunctionRole, Role
@@ -128,6 +131,8 @@ async def _work(task: Task) -> tuple[ContextRef | None, list[Record]]:
 
     if isinstance(role, FunctionRole):
         result = await _call_function(task, role, items[0])
+    elif isinstance(task.duty, Calling):
+        result = await call_tool(task, task.duty, items[0].data)
     else:
         assert isinstance(role, Role)
         result = await _converse(task, role, items)
@@ -156,10 +161,13 @@ async def _converse(task: Task, role: Role[Any], items: list[Value]) -> Any:
     context = [(label, value) for (label, _), value in zip(labelled, values, strict=True)]
     if role.memory:
         context += await recall(task, role.memory, items[0].text)
-    tools = (
-        await task.resident.toolbox.offered(items[0].text, role.limits.tools) if role.tools else ()
-    )
-    return await ModelLoop(task, role, tools, context, items).run()
+    tools: tuple[ToolSpec, ...] = ()
+    if role.tools:
+        controls = await task.controls()
+        tools = await task.resident.toolbox.offered(items[0].text, role.limits.tools, controls)
+    if isinstance(task.duty, Directing):
+        return await direct(task, role, tools, context, items[0])
+    return await ModelLoop(task, role, tools, context, items, task.duty).run()
 
 
 async def _call_function(task: Task, role: FunctionRole[Any], item: Value) -> Any:

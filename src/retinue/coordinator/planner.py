@@ -1,0 +1,242 @@
+"""A role that plans first, and then has its tools and workers do the plan."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar, cast, get_origin
+
+from retinue.blackboard.board import is_working, result_ref
+from retinue.blackboard.values import Value
+from retinue.coordinator.plan_cost import PlanCost
+from retinue.coordinator.plan_run import PlanRun
+from retinue.coordinator.topology import Step, Topology, require_distinct_names
+from retinue.cost.estimate import Estimate, Size
+from retinue.protocol.checks import require_amount, require_count
+from retinue.protocol.errors import ConfigError, Stop
+from retinue.protocol.messages import ContextRef
+from retinue.protocol.status import Cause
+from retinue.roles.forms import InvalidAnswer, Output
+from retinue.roles.plan_cache import drop_plan, keep_plan
+from retinue.roles.plan_forms import TOOL_RESULT, Merging, Picking, Planning, Reviewing
+from retinue.roles.plans import InvalidPlan, Plan, call_digest
+from retinue.roles.role import Role
+from retinue.roles.team import OutputT, Team
+from retinue.roles.templates import Template
+from retinue.tools.source import ToolSource
+from retinue.tools.toolbox import declared_tools
+
+if TYPE_CHECKING:
+    from retinue.coordinator.estimator import Estimator
+    from retinue.coordinator.outlook import Outlook
+
+Report = list[tuple[str, ContextRef]]
+Shape = defaultdict[str, float]
+
+
+@dataclass(frozen=True)
+class _Round:
+    """What came of one plan."""
+
+    results: dict[int, ContextRef]
+    failures: dict[int, str]
+    stand_ins: dict[int, str] = field(default_factory=dict)
+
+
+class Planner(Topology[OutputT]):
+    """The lead writes a plan of calls to its tools and tasks for `workers`, or picks a template.
+
+    The plan is checked before any of it runs. `cache` keeps one that worked for so many seconds.
+    """
+
+    _plans_tools: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        lead: Role[OutputT],
+        workers: Iterable[Team] = (),
+        *,
+        templates: Iterable[Template] = (),
+        max_rounds: int = 3,
+        max_subtasks: int = 12,
+        cache: float | None = None,
+        name: str = "planner",
+        description: str | None = None,
+    ) -> None:
+        kind = type(self).__name__
+        if not isinstance(lead, Role):
+            raise ConfigError(f"A {kind}'s lead must be a Role with a model, not {lead!r}.")
+        self.workers = tuple(workers) if isinstance(workers, Iterable) else (workers,)
+        about = lead.description if description is None else description
+        super().__init__(name, about, (lead, *self.workers))
+        is_many = isinstance(templates, Iterable) and not isinstance(templates, str)
+        self.templates = tuple(templates) if is_many else (cast(Template, templates),)
+        if not (self.workers or self.templates or (self._plans_tools and lead.tools)):
+            others = ", a template, or a lead with tools" if self._plans_tools else ""
+            raise ConfigError(f"A {kind} needs at least one worker{others}.")
+        require_distinct_names(self.workers, f"workers of {name}")
+        require_count("max_rounds", max_rounds)
+        require_count("max_subtasks", max_subtasks)
+        if cache is not None:
+            require_amount("cache", cache, zero=False)
+        self.lead = lead
+        self.max_rounds = max_rounds
+        self.max_subtasks = max_subtasks
+        self.cache = cache
+        self._check_templates()
+
+    def _check_templates(self) -> None:
+        tools = {tool.name: tool for tool in declared_tools(self.lead.tools)}
+        known = {"tool": list(tools), "worker": [worker.name for worker in self.workers]}
+        if any(isinstance(each, ToolSource) and not each.complete for each in self.lead.tools):
+            del known["tool"]  # they are checked once the source has listed them
+        names = set()
+        for template in self.templates:
+            if not isinstance(template, Template):
+                raise ConfigError(
+                    f"templates= takes a list of Template(...) or Template.load(path), "
+                    f"not {template!r}."
+                )
+            if template.name in names:
+                raise ConfigError(f"Two templates of {self.name} are named {template.name!r}.")
+            names.add(template.name)
+            plan = template._plan
+            try:
+                for subtask, kind in ((s, kind) for s in plan.subtasks for kind in known):
+                    if (called := subtask.get(kind)) and called not in known[kind]:
+                        raise InvalidPlan(
+                            f"subtask {subtask['id']} names the {kind} {called!r}, and "
+                            f"{self.lead.name} has {', '.join(known[kind]) or 'none'}"
+                        )
+                plan.check_calls(plan.subtasks, tools.get, {})
+            except InvalidPlan as error:
+                problem = str(error).rstrip(".")
+                raise ConfigError(f"Template {template.name!r}: {problem}.") from None
+
+    @property
+    def _opening(self) -> Planning | Picking:
+        cache = None if self.cache is None else (self.name, float(self.cache))
+        if self.templates:
+            return Picking(True, cache, templates=self.templates)
+        return Planning(self._plans_tools, cache, **self._terms)
+
+    @property
+    def _reviewing(self) -> Reviewing:
+        return Reviewing(self._plans_tools, **self._terms)
+
+    @property
+    def _merging(self) -> Merging:
+        return Merging(self._plans_tools)
+
+    @property
+    def _terms(self) -> dict[str, Any]:
+        workers = self.workers
+        return {
+            "workers": tuple((each.name, each.description) for each in workers),
+            "limit": self.max_subtasks,
+            "take_lists": tuple(
+                w.name for w in workers if (get_origin(w._takes) or w._takes) is list
+            ),
+        }
+
+    def _estimate(self, estimator: Estimator, size: Size, outlook: Outlook) -> Estimate:
+        return PlanCost(self, estimator, size, outlook).estimate()
+
+    async def _perform(self, step: Step, ref: ContextRef) -> ContextRef:
+        while await step.recall("fruitless", bool):  # there is nothing to keep, so plan anew
+            step = step.child("again")
+        reply = await step.child("plan").assign(self.lead, ref, self._opening)
+        plan = Plan.load((await step.board.read(reply)).data)
+        shape: Shape = defaultdict(float)
+        follow = self._follow_template if plan.template else self._work_in_rounds
+        output = await follow(step, ref, reply, plan, shape)
+        step.execution.learn_shape(self, step, shape)
+        return output
+
+    async def _work_in_rounds(
+        self, step: Step, ref: ContextRef, reply: ContextRef, plan: Plan, shape: Shape
+    ) -> ContextRef:
+        results: dict[int, ContextRef] = {}
+        calls_made: dict[str, int] = {}
+        seen: Report = []
+        has_called = False
+        for number in range(1, self.max_rounds + 1):
+            own = step.child(number)
+            done = await own.recall("round", _Round)
+            if done is None:
+                run = PlanRun(self, own, ref, reply, plan, results, shape)
+                await self._run(run, step, plan)
+                done = _Round(*cast(Any, (run.results, run.failures, run.stand_ins)))
+                await own.remember("round", done)
+            results |= done.results
+            calls = {cast(int, s["id"]): call_digest(s) for s in plan.subtasks if "tool" in s}
+            calls_made |= {digest: id for id, digest in calls.items() if id in done.results}
+            has_called |= bool(calls)
+            seen.append(("your plan", reply.part(0) if plan.slot else reply))
+            seen += await self._report(own, plan, done)
+
+            duty = replace(
+                self._reviewing,
+                finished=tuple(results),
+                failed=tuple(done.failures),
+                last=plan.digest(),
+                calls_made=tuple(calls_made.items()),
+            )
+            is_last = number == self.max_rounds or not plan.subtasks
+            review = step.child(f"review{number}", attached=(*step.attached, *seen))
+            reply = await review.assign(self.lead, ref, self._merging if is_last else duty)
+            if not is_working(reply):
+                break
+            plan = Plan.load((await step.board.read(reply)).data)
+        # A tool's "no such order" can be the answer. A worker's failure is no work to rest on.
+        if done.failures and not (results or has_called):
+            await step.remember("fruitless", True)
+            why = done.failures[min(done.failures)]
+            raise Stop(Cause.ERROR, f"None of the subtasks of {self.lead.name} finished: {why}")
+        shape["rounds"] = number
+        return reply
+
+    async def _follow_template(
+        self, step: Step, ref: ContextRef, reply: ContextRef, plan: Plan, shape: Shape
+    ) -> ContextRef:
+        own = step.child(1)
+        run = PlanRun(self, own, ref, reply, plan, {}, shape)
+        await self._run(run, step, plan)
+        shape[f"template {plan.template}"] = 1
+        if plan.result is None:
+            done = _Round(*cast(Any, (run.results, {}, run.stand_ins)))
+            choice = Value({"template": plan.template, "variables": plan.variables})
+            seen = [("your plan", await own.keep("choice", choice))]
+            seen += await self._report(own, plan, done)
+            review = step.child("review1", attached=(*step.attached, *seen))
+            return await review.assign(self.lead, ref, self._merging)
+        result, output = await run.result(), Output.of(self.lead.output)
+        try:
+            answer = Value(result).text if output.is_text else output.validate(result)
+        except InvalidAnswer as invalid:
+            reason = f"The result of the template {plan.template} is no output of {self.lead.name}"
+            raise Stop(Cause.INVALID_OUTPUT, f"{reason}: {invalid}.") from None
+        value = step.board.codec.encode(answer)
+        return await step.board.put(result_ref(self.lead.name, step.id), value, step.id)
+
+    async def _run(self, run: PlanRun, step: Step, plan: Plan) -> None:
+        """A plan is kept only once all of it has worked, and only for as long as it does."""
+        stop = await run.run()
+        if plan.slot and (run.failures or not stop):
+            change = drop_plan if run.failures else keep_plan
+            await change(step.board.journal.store, step.execution.ticket.scope, plan)
+        if stop:
+            raise stop
+
+    async def _report(self, step: Step, plan: Plan, done: _Round) -> Report:
+        called = {each["id"] for each in plan.subtasks if "tool" in each}
+        report = [
+            (f"{TOOL_RESULT if id in called else 'result of subtask'} {id}", ref)
+            for id, ref in sorted(done.results.items())
+        ]
+        lines = [f"Subtask {id} failed: {why}" for id, why in sorted(done.failures.items())]
+        lines += [f"Subtask {id}: {note}" for id, note in sorted(done.stand_ins.items())]
+        if lines:
+            report.append(("failures", await step.keep("failures", Value("\n".join(lines)))))
+        return report
