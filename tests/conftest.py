@@ -10,7 +10,13 @@ from tests.support import provider as stand_in
 
 pytest_plugins = ["tests.support.fixtures"]
 
-SETTINGS = ("ANTHROPIC_AUTH_TOKEN", "RETINUE_MODEL", "RETINUE_OTLP", "TRACEPARENT")
+SETTINGS = (
+    "ANTHROPIC_AUTH_TOKEN",
+    "RETINUE_MODEL",
+    "RETINUE_OTLP",
+    "RETINUE_OTLP_CONTENT",
+    "TRACEPARENT",
+)
 
 
 @pytest.fixture(autouse=True)

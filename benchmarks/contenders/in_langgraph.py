@@ -53,6 +53,8 @@ async def contender(url, checkpoints=None):
 
     saving = AsyncSqliteSaver.from_conn_string(checkpoints) if checkpoints else nullcontext()
     async with saving as saver:
+        if saver:  # as durable as our own store, and no more
+            await saver.conn.execute("PRAGMA synchronous = NORMAL")
         wide, line = wide.compile(checkpointer=saver), line.compile(checkpointer=saver)
         yield (
             lambda documents, n: wide.ainvoke({"documents": documents}, config(max_concurrency=n)),

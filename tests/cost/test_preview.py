@@ -278,7 +278,11 @@ NOTHING = worker("nothing", expect=Expect(0, 0, tool_result_tokens=0, seconds=0,
 TEAMS = [
     FanOut(SMALL),
     FanOut(NOTHING, width=1),
-    Pipeline(NOTHING, FanOut(SMALL), worker(reads=["small", "task"])),
+    Pipeline(
+        worker("none", output=list[str], expect=NOTHING.expect),
+        FanOut(SMALL),
+        worker(reads=["small", "task"]),
+    ),
     Pipeline(FanOut(split), FanOut(FanOut(worker(), name="inner")), idle),
     FanOut(Supervisor(worker("lead"), [SMALL, FanOut(worker()), split])),
     Peers(worker(), idle, SMALL),

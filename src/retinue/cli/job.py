@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shlex
-import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,14 +10,14 @@ from typing import Any
 from retinue.cli.inputs import Reader, Takes
 from retinue.cli.team_file import load_team
 from retinue.coordinator.cast import Cast
-from retinue.coordinator.fan_out import FanOut
 from retinue.coordinator.runtime import Runtime
 from retinue.cost.budget import DEFAULT_USD, Budget
 from retinue.memory.scope import Scope
 from retinue.models.model import Model
 from retinue.models.providers import COMPATIBLE, split_name
+from retinue.monitoring import tracing_from_environment
 from retinue.protocol.errors import ConfigError, clip
-from retinue.roles.role import Member, Role
+from retinue.roles.role import Role
 from retinue.roles.team import Team
 from retinue.store import locate
 from retinue.store.sqlite import MEMORY
@@ -55,12 +54,7 @@ class Crew:
 
     @property
     def takes(self) -> Takes:
-        first = next(each for each in self.team._walk() if isinstance(each, FanOut | Member))
-        if isinstance(first, FanOut):
-            return Takes.ITEMS
-        if (typing.get_origin(first._takes) or first._takes) in (list, Sequence):
-            return Takes.LIST
-        return Takes.TEXT if first._takes is str else Takes.OTHER
+        return Takes.of(self.team)
 
 
 @dataclass(frozen=True)
@@ -131,7 +125,7 @@ class Place:
         ray = None if self.ray.lower() == "none" else self.ray
         if ray and locate(self.store) == MEMORY:
             raise ConfigError(f"Ray actors cannot share a {MEMORY} store. Add --ray none.")
-        return Runtime(ray, self.store, crew.models)
+        return Runtime(ray, self.store, crew.models, after_run=tracing_from_environment())
 
     @property
     def options(self) -> list[str]:

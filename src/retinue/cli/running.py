@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,6 +24,8 @@ from retinue.cost.budget import Cost
 from retinue.protocol.errors import ConfigError
 from retinue.protocol.status import Cause, Status
 from retinue.store.sqlite import MEMORY
+
+_OTHER_LIMIT = re.compile("and the (account|role's own cap) ")
 
 
 @dataclass(frozen=True)
@@ -142,6 +145,8 @@ def _next_steps(run: Run[Any], options: Sequence[str]) -> Iterator[str]:
         answer = ["--answer", "TEXT"] if first.kind == "question" else []
         yield f"To go on:   {command('approve', *request, *answer)}"
         yield f"To decline: {command('reject', *request)}"
+    elif run.status is Status.OVER_BUDGET and _OTHER_LIMIT.search(run.reason or ""):
+        yield f"To go on, once that limit has room: {command('resume')}"
     elif run.status is Status.OVER_BUDGET:
         budget = run._state.owner.budget
         if run.cause is Cause.DEADLINE:

@@ -39,11 +39,16 @@ def list_runs(store: str | None, limit: int, output: Output) -> None:
         output.view(grid, _UNWRAPPED)
 
 
-def prune(store: str | None, age: str, output: Output) -> None:
+def seconds_in(option: str, age: str) -> float:
     if not (parts := re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])", age)):
-        raise ConfigError(f"--prune takes an age such as 90m, 12h, 30d or 2w, not {age!r}.")
+        raise ConfigError(f"{option} takes an age such as 90m, 12h, 30d or 2w, not {age!r}.")
+    return float(parts[1]) * _SECONDS_IN[parts[2]]
+
+
+def prune(store: str | None, age: str, output: Output) -> None:
+    seconds = seconds_in("--prune", age)
     with Runtime(None, store) as runtime:
-        pruned = runtime.prune(float(parts[1]) * _SECONDS_IN[parts[2]])
+        pruned = runtime.prune(seconds)
     if output.as_json:
         output.json(pruned)
     say(f"Deleted {len(pruned):,} run{'s' * (len(pruned) != 1)}. The cost history is kept.")

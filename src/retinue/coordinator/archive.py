@@ -29,7 +29,9 @@ from retinue.cost.budget import Cost
 from retinue.cost.guard import CHARGES, forfeit, forfeit_abandoned
 from retinue.protocol.errors import ConfigError
 from retinue.protocol.events import Charge
+from retinue.protocol.messages import Message
 from retinue.protocol.status import Cause, Status
+from retinue.roles.work import MESSAGES
 from retinue.store.base import Store
 from retinue.store.journal import Journal, Superseded, parse, record
 
@@ -109,11 +111,18 @@ async def prune_runs(store: Store, older_than: float) -> list[str]:
             continue
         ending = state.ending
         is_waiting = ending is not None and ending.status is Status.WAITING
-        is_old = (ending or state.owner).at <= cutoff
+        is_old = await _last_active(store, state) <= cutoff
         if is_old and not is_waiting and not await records.is_at_work(store, state):
             await delete_run(store, listed.id)
             pruned.append(listed.id)
     return pruned
+
+
+async def _last_active(store: Store, state: State) -> float:
+    if state.ending:
+        return state.ending.at
+    page = await store.scan(Journal(store, state.start.id).space, MESSAGES, last=1)
+    return max([state.owner.at, *(parse(Message, body).at for body in page.bodies)])
 
 
 async def _end_as_cancelled(store: Store, state: State, owner: Owner) -> Run[Any]:

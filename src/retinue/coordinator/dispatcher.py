@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from retinue.coordinator import host
 from retinue.coordinator.fleet import Fleet, Shipment
-from retinue.coordinator.link import HostLost, Link
+from retinue.coordinator.link import HostLost, HostStuck, Link
 from retinue.coordinator.topology import Step, short_id
 from retinue.cost.guard import forfeit_abandoned
 from retinue.models.scripted import ScriptedModel
@@ -153,14 +153,11 @@ class Dispatcher:
                     replied = await link.deliver(
                         self, self._shipments[role.name].digest, assignment
                     )
+                except HostStuck:
+                    most = role.limits.seconds
+                    stop = Stop(Cause.TIME, f"{role.name} blocked its actor for over {most:g} s.")
+                    break
                 except HostLost:
-                    if link.was_stuck and time.time() > (assignment.message.deadline or 0):
-                        seconds = role.limits.seconds
-                        stop = Stop(
-                            Cause.TIME,
-                            f"{role.name} blocked its actor for over {seconds:g} s.",
-                        )
-                        break
                     continue
             if (
                 replied.summary

@@ -155,16 +155,23 @@ class Launch:
         while True:
             state = await records.load_state(store, self.run_id)
             require_same(self.run_id, state.start.outline, self.cast.team)
+            if choice and state.ending and state.ending.status is Status.CANCELLED:
+                raise ConfigError(f"Run {self.run_id} was cancelled. Resume it first.")
+            if choice and choice[0] is None:  # it means the request open now, never a later one
+                choice = (await _decision(board.journal, choice)).id, *choice[1:]
             if choice and await records.is_at_work(store, state):
                 # Taking over would cut off the calls that it has under way.
                 if self._is_cancelled:
                     raise asyncio.CancelledError
                 await asyncio.sleep(records.POLL)
                 continue
-            decisions = [await _decision(board.journal, choice)] if choice else []
+            decided = [await _decision(board.journal, choice)] if choice else []
+            decisions = [record(DECISIONS, each.id, each) for each in decided]
             if state.ending and state.ending.status is Status.COMPLETED:
                 return await load_run(board, state)
             budget, scope = self._budget or state.owner.budget, state.start.scope
+            if budget and not budget.account and (earlier := state.owner.budget):
+                budget = replace(budget, account=earlier.account)  # a new total does not leave it
             names = (*state.start.shared, TASK)
             seeds = {
                 name: await board.read(ContextRef(namespace=name, key=SEEDED_KEY)) for name in names
@@ -235,7 +242,7 @@ def callers_trace() -> str | None:
     return os.environ.get("TRACEPARENT")
 
 
-async def _decision(journal: Journal, choice: Choice) -> Record:
+async def _decision(journal: Journal, choice: Choice) -> Decision:
     wanted, approved, text = choice
     pending = await undecided(journal)
     matches = [each for each in pending if wanted in (None, each.id)]
@@ -247,4 +254,4 @@ async def _decision(journal: Journal, choice: Choice) -> Record:
         raise ConfigError(f"Run {journal.run_id} {problem}. Name one of: {ids}.")
     if matches[0].kind == "question" and approved and not text:
         raise ConfigError(f"The request is a question, so it needs an answer: {matches[0].text}")
-    return record(DECISIONS, matches[0].id, Decision(matches[0].id, approved, text, time.time()))
+    return Decision(matches[0].id, approved, text, time.time())

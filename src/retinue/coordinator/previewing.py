@@ -9,6 +9,7 @@ from retinue.blackboard.board import TASK
 from retinue.blackboard.values import Value
 from retinue.coordinator.cast import Cast
 from retinue.coordinator.estimator import Estimator
+from retinue.coordinator.fan_out import FanOut
 from retinue.coordinator.memory_cost import with_summary
 from retinue.coordinator.outlook import Outlook
 from retinue.cost.budget import DEFAULT_USD, Budget
@@ -29,7 +30,7 @@ from retinue.cost.preview import (
 from retinue.memory.scope import Scope
 from retinue.protocol.chat import Usage
 from retinue.roles.forms import Duty
-from retinue.roles.role import Role
+from retinue.roles.role import Member, Role
 from retinue.roles.team import Team
 from retinue.store.base import Store
 
@@ -50,6 +51,9 @@ async def make_estimator(
     budget: Budget | None,
     scope: Scope,
 ) -> Estimator:
+    first = next(team for team in cast.teams if isinstance(team, FanOut | Member))
+    if isinstance(first, Role) and seeds[TASK].data in ([], {}):
+        raise ConfigError(f"The task is empty, so {first.name} has nothing to do.")
     if store:
         topics = [cast.subject(role).topic for role in cast.roles.values()]
         topics += [cast.shape_subject(team).topic for team in cast.teams if cast.has_shapes(team)]

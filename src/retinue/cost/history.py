@@ -7,6 +7,7 @@ import math
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -168,7 +169,8 @@ class History:
             if cursor == self._cursors.get(topic, 0):  # or else another run fetched some meanwhile
                 break
         for body in page.bodies:
-            self._add(topic, _parse(body))
+            with suppress(ValueError, TypeError):  # history only advises
+                self._add(topic, _parse(body))
         self._cursors[topic] = page.cursor
 
     def _add(self, topic: str, lesson: Lesson) -> None:
