@@ -14,7 +14,7 @@ from tests.support.offline import confine
 
 FOLDER = Path(__file__).parents[1] / "examples"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.py"))
-CALLS_TO_REACH_A_TOOL = {"peers": 1, "routing": 2, "supervisor": 2}
+CALLS_TO_REACH_A_TOOL = {"peers": 1, "routing": 2, "supervisor": 2, "support": 2}
 BUDGET = Budget(usd=0.25)
 
 every_example = pytest.mark.parametrize("name", NAMES)

@@ -126,6 +126,13 @@ def test_standard_input(monkeypatch, arguments, content, takes, value):
     assert task(*arguments, takes=takes) == value
 
 
+@pytest.mark.parametrize("arguments", [(), ("-",), ("one", "-")])
+def test_closed_standard_input_is_no_input(monkeypatch, arguments):
+    monkeypatch.setattr(sys, "stdin", None)
+    with pytest.raises(ConfigError, match="no input"):
+        task(*arguments)
+
+
 def test_a_terminal_is_not_waited_on(monkeypatch):
     ours, theirs = os.openpty()
     with open(ours), open(theirs) as terminal, pytest.raises(ConfigError, match="no input"):

@@ -74,7 +74,8 @@ class Reader:
         self._bytes_left = MAX_BYTES
 
     def task(self, arguments: Sequence[str], takes: Takes) -> Any:
-        if not arguments and (sys.stdin is None or sys.stdin.isatty()):
+        is_closed = sys.stdin is None and (not arguments or STDIN in arguments)
+        if is_closed or (not arguments and sys.stdin.isatty()):
             raise ConfigError("There is no input. Give text, files or a folder, or pipe it in.")
         if len(arguments) > 1:
             return self._several(arguments, takes)

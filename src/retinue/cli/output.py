@@ -17,6 +17,7 @@ from retinue.reports.terminal import WIDTH, as_text, visible
 if TYPE_CHECKING:
     from retinue.coordinator.run import Run
     from retinue.cost.preview import Preview
+    from retinue.evaluation import Evaluation
 
 BAD_INPUT = 2
 EXIT_CODES = {
@@ -63,7 +64,7 @@ class Output:
         else:
             self.json(value.data)
 
-    def page(self, subject: Preview | Run[Any]) -> None:
+    def page(self, subject: Preview | Run[Any] | Evaluation) -> None:
         if self._html:
             try:
                 self._html.write_text(subject.to_html(), encoding="utf-8")
