@@ -33,13 +33,13 @@ def share(scores: Sequence[float]) -> Interval:
 
 
 def gap_in_share(gaps: Sequence[float]) -> Interval:
-    """Agresti and Min's interval, for each case's difference between two scores from 0 to 1.
+    """Bonett and Price's interval, for each case's difference between two scores from 0 to 1.
 
-    It adds half a case won, half a case lost and one tied, so that agreement is not certainty.
+    It adds one case won and one lost, so that agreement is not certainty.
     """
     count, mean = len(gaps) + 2, fmean(gaps)
     centre = sum(gaps) / count
-    reach = _Z * math.sqrt(((sum(gap**2 for gap in gaps) + 1) / count - centre**2) / count)
+    reach = _Z * math.sqrt(((sum(gap**2 for gap in gaps) + 2) / count - centre**2) / count)
     return Interval(mean, min(max(centre - reach, -1), mean), max(min(centre + reach, 1), mean))
 
 

@@ -59,6 +59,8 @@ def replay(team: Team[T], run: Run[Any]) -> Run[T]:
     """
     if run.status is Status.RUNNING:
         raise ConfigError(f"Run {run.id} has not ended, so it cannot be replayed.")
+    if not run.messages:
+        raise ConfigError(f"Run {run.id} ended before it began work, so it has no step to replay.")
     if (now := outline(team)["the team"]) != (was := run._state.start.outline["the team"]):
         raise ConfigError(f"Run {run.id} was made by the {was}, and this is the {now}.")
     offline = ScriptedModel(())

@@ -6,7 +6,6 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
@@ -48,8 +47,8 @@ def entries(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
                 raise ConfigError(f"line {line}: {error}") from None
 
 
-def _rows(text: str, separator: str, after: int = 0) -> Iterator[tuple[int, list[str]]]:
-    """Each row that starts below the line `after`, with the line that it starts on."""
+def _rows(text: str, separator: str, after: int | None = None) -> Iterator[tuple[int, list[str]]]:
+    """Each row below the line `after`, with its line. Without `after`, any that can be read."""
     # Strict, or a quote that is never closed would swallow every later case without a word.
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
     while True:
@@ -59,13 +58,13 @@ def _rows(text: str, separator: str, after: int = 0) -> Iterator[tuple[int, list
         except StopIteration:
             return
         except csv.Error:
-            if line > after:
+            if after is not None and line > after:
                 raise ConfigError(
                     f"line {line}: a cell opens with a quote, but does not end with one. "
                     "Put the whole cell in quotes, and double those within it."
                 ) from None
             continue
-        if line > after:
+        if line > (after or 0):
             yield line, [cell.strip() for cell in row]
 
 
@@ -73,12 +72,10 @@ def _find_header(text: str) -> tuple[str, int, list[str]]:
     """The first row that names a task, under the separator that makes the most of it."""
     found = []
     for separator in _SEPARATORS:
-        with suppress(ConfigError):
-            for line, row in islice(_rows(text, separator), MAX_ROWS_ABOVE + 1):
-                names = [field_name(cell.partition(".")[0]) for cell in row]
-                if "task" in names:
-                    found.append((line, -len(row), separator, row))
-                    break
+        for line, row in islice(_rows(text, separator), MAX_ROWS_ABOVE + 1):
+            if "task" in (field_name(cell.partition(".")[0]) for cell in row):
+                found.append((line, -len(row), separator, row))
+                break
     if not found:
         raise ConfigError("no row of headings has a column named task.")
     line, _, separator, row = min(found, key=lambda each: each[:2])
