@@ -12,6 +12,19 @@ def test_only_the_exact_output_goes_to_standard_output(cli):
     assert "\x1b" not in done.err
 
 
+def test_a_folder_reaches_a_function_of_a_list_through_a_fan_out(cli, teams, write):
+    teams("""
+        @role
+        def risks(findings: list[Finding]):
+            return [finding.risk for finding in findings]
+
+        team = Pipeline(readers, risks)
+    """)
+    write("docs/a.txt", "one")
+    write("docs/b.txt", "two")
+    assert len(cli("run", "team.py", "docs").json) == 2
+
+
 def test_a_typed_output_is_json_and_the_cost_is_the_bill(cli, write, provider):
     write("docs/a.txt", "one")
     write("docs/b.txt", "two")

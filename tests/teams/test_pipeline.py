@@ -169,6 +169,15 @@ def test_an_item_kept_as_failed_passes_through_a_later_fan_out(width):
     assert len(echo.model.prompts) == 1
 
 
+@pytest.mark.parametrize("task", [[], {}, ()])
+def test_an_empty_task_costs_nothing_whatever_the_topology(task):
+    first = scripted("first", [])
+    for team in (first, FanOut(first), Supervisor(first, [shout]), Peers(first, shout)):
+        with pytest.raises(ConfigError, match="task is empty"):
+            run(Pipeline(team, shout), task)
+    assert first.model.prompts == []
+
+
 def test_mistakes_in_the_definition_are_named():
     with pytest.raises(ConfigError, match="at least one stage"):
         Pipeline()

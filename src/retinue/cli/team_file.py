@@ -6,7 +6,8 @@ import os
 import sys
 import traceback
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, UnionType
+from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
@@ -22,19 +23,26 @@ DEFAULT_NAME = "team"
 
 def load_team(address: str) -> tuple[Team, str]:
     """The team at "file.py[:name]", and an address for it that works from any folder."""
+    return load(address, Team, DEFAULT_NAME)
+
+
+def load(address: str, kind: type | UnionType, *defaults: str) -> tuple[Any, str]:
+    """As `load_team`, for any `kind`. With no ":name", the first of `defaults` that it finds."""
     file, _, name = address.rpartition(":")
     if not (file and name.isidentifier()):
-        file, name = address, DEFAULT_NAME
+        file, name = address, ""
     if not os.path.isfile(path := Path(os.path.expanduser(file))):
         raise ConfigError(f"There is no team file {file}.")
     if path.suffix.lower() != ".py":
         raise ConfigError(f"{file} is not a Python file. The team's file comes before the input.")
     path = path.resolve()
     names = vars(_import(path))
-    if isinstance(team := names.get(name), Team):
-        return team, f"{path}:{name}"
+    teams = [each for each, value in names.items() if isinstance(value, kind)]
+    name = name or next((each for each in defaults if each in teams), defaults[-1])
+    if name in teams:
+        return names[name], f"{path}:{name}"
     problem = f"{name} in {file} is not a team" if name in names else f"{file} has no {name!r}"
-    if teams := [each for each, value in names.items() if isinstance(value, Team)]:
+    if teams:
         raise ConfigError(f"{problem}. Use {file}:NAME, with one of: {', '.join(teams)}.")
     raise ConfigError(f"{problem}. Define one at the top level, as in `{name} = Role(...)`.")
 
