@@ -1,0 +1,23 @@
+"""Views of the journal for those who operate a team: traces, figures, feedback and alerts."""
+
+from retinue.monitoring.alerts import Alert, Breach, Threshold
+from retinue.monitoring.counters import metrics
+from retinue.monitoring.feedback import Feedback, feedback_on, give_feedback
+from retinue.monitoring.monitor import Monitor
+from retinue.monitoring.summary import Stats, stats
+from retinue.monitoring.tracing import Tracing, tracing_from_environment
+
+__all__ = [
+    "Alert",
+    "Breach",
+    "Feedback",
+    "Monitor",
+    "Stats",
+    "Threshold",
+    "Tracing",
+    "feedback_on",
+    "give_feedback",
+    "metrics",
+    "stats",
+    "tracing_from_environment",
+]

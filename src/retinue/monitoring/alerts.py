@@ -1,0 +1,204 @@
+"""Thresholds, and what is done when one is crossed."""
+
+from __future__ import annotations
+
+import logging
+import re
+import secrets
+import time
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Literal
+
+import httpx
+
+from retinue.memory.scope import digest
+from retinue.monitoring.addresses import http_url
+from retinue.monitoring.chronicle import Access
+from retinue.monitoring.feedback import PLAN
+from retinue.monitoring.figures import METRICS, format_value, title_of
+from retinue.monitoring.summary import Stats, require_metric
+from retinue.protocol.checks import require_amount, require_count
+from retinue.protocol.errors import ConfigError, clip
+from retinue.store.base import Blocked, Commit
+from retinue.store.journal import parse, record
+from retinue.tools.controls import SAFE_MODE, set_switch
+
+logger = logging.getLogger("retinue")
+
+SPACE = "alerts"
+QUIET_SECONDS = 600.0
+"""The least time between two firings, so that a figure that hovers at its limit does not flap."""
+RETRY_SECONDS = 60.0
+WEBHOOK_TIMEOUT = 5.0
+
+_PART = re.compile(r"plan|(role|tool|model|memory):.+")
+_RULE = re.compile(r"(\w+)(?:\s+of\s+([^<>]*[^<>\s]))?\s*([<>])\s*(\d+\.?\d*|\.\d+)\s*(%?)")
+
+
+@dataclass(frozen=True)
+class Threshold:
+    metric: str
+    _: KW_ONLY
+    above: float | None = None
+    below: float | None = None
+    about: str | None = None
+    min_runs: int = 20
+    """It is not crossed until so many runs bear on the figure."""
+
+    def __post_init__(self) -> None:
+        require_metric(self.metric)
+        require_count("min_runs", self.min_runs)
+        if (self.above is None) == (self.below is None):
+            raise ConfigError(f"A threshold on {self.metric} takes one of above= and below=.")
+        require_amount(f"The threshold on {self.metric}", self._limit)
+        if METRICS[self.metric].unit == "share" and self._limit > 1:
+            raise ConfigError(f"{self.metric} lies between 0 and 1, so is never {self._limit}.")
+        kinds = METRICS[self.metric].parts
+        part = _PART.fullmatch(str(self.about))
+        if self.about is not None and not (part and (part[1] or PLAN) in kinds):
+            forms = [kind if kind == PLAN else f"{kind}:NAME" for kind in kinds]
+            raise ConfigError(
+                f"{self.metric} can be about {' or '.join(['the whole team', *forms])}, "
+                f"and not {clip(repr(self.about), 80)}."
+            )
+
+    @classmethod
+    def parse(cls, text: str, *, min_runs: int = 20) -> Threshold:
+        """Reads `latency_p90 > 30` or `tool_availability of tool:search < 95%`."""
+        if not (
+            isinstance(text, str) and len(text) <= 300 and (m := _RULE.fullmatch(text.strip()))
+        ):
+            raise ConfigError(
+                "A threshold reads like 'success_rate < 0.9' or 'latency_p90 of tool:search > 5', "
+                f"not {clip(repr(text), 80)}."
+            )
+        metric, about, side, number, percent = m.groups()
+        limit = float(f"{number}e-2" if percent else number)
+        above, below = (limit, None) if side == ">" else (None, limit)
+        return cls(metric, above=above, below=below, about=about, min_runs=min_runs)
+
+    def breach(self, stats: Stats) -> Breach | None:
+        figure = stats._figure(self.metric, self.about)
+        if figure is None or figure.runs < self.min_runs:
+            return None
+        value = figure.value
+        is_past = value < self._limit if self.above is None else value > self._limit
+        return Breach(self, value, figure.runs) if is_past else None
+
+    @property
+    def _limit(self) -> float:
+        limit = self.below if self.above is None else self.above
+        assert limit is not None
+        return limit
+
+
+@dataclass(frozen=True)
+class Breach:
+    threshold: Threshold
+    value: float
+    runs: int
+    team: str | None = None
+
+    def __str__(self) -> str:
+        rule, metric = self.threshold, self.threshold.metric
+        return (
+            f"{title_of(metric, rule.about, self.team)} is {format_value(metric, self.value)} over "
+            f"{self.runs:,} runs, which is {'below' if rule.above is None else 'above'} "
+            f"{format_value(metric, rule._limit)}."
+        )
+
+
+@dataclass(frozen=True)
+class Alert:
+    """A threshold over the `last` runs. Crossing it is always logged as a warning."""
+
+    threshold: Threshold | str
+    _: KW_ONLY
+    webhook: str | None = field(default=None, repr=False)
+    safe_mode: bool = False
+    team: str | None = None
+    last: int = 100
+
+    def __post_init__(self) -> None:
+        require_count("An alert's last=", self.last)
+        if not isinstance(self.threshold, Threshold):
+            parsed = Threshold.parse(self.threshold)
+            object.__setattr__(
+                self, "threshold", replace(parsed, min_runs=min(parsed.min_runs, self.last))
+            )
+        if self._rule.min_runs > self.last:
+            raise ConfigError(
+                f"This alert could never fire: it looks at {self.last} runs, and its threshold "
+                f"needs {self._rule.min_runs}."
+            )
+        if self.webhook is not None:
+            http_url("A webhook", self.webhook)
+
+    @property
+    def _rule(self) -> Threshold:
+        assert isinstance(self.threshold, Threshold)
+        return self.threshold
+
+
+@dataclass(frozen=True)
+class _Step:
+    """An alert's state. Of the processes that see one change, whichever writes its step acts."""
+
+    number: int = 0
+    state: Literal["clear", "crossed", "told"] = "clear"
+    at: float = 0
+    by: str = ""
+
+
+def follow(access: Access, alert: Alert, breach: Breach | None) -> None:
+    """Acts if the threshold has just been crossed, or if its webhook has yet to hear of it."""
+    topic = digest(repr(alert), alert.webhook)
+    page = access(lambda store: store.scan(SPACE, topic, last=1))
+    last = parse(_Step, page.bodies[0]) if page.bodies else _Step()
+    waited = time.time() - last.at
+
+    def move(state: Literal["clear", "crossed", "told"]) -> bool:
+        nonlocal last
+        last = _Step(last.number + 1, state, time.time(), secrets.token_hex(8))
+        step = record(topic, str(last.number), last)
+        outcome = access(lambda store: store.commit(Commit(SPACE, [step], unless=[step.id])))
+        return not isinstance(outcome, Blocked) or outcome.body == step.body
+
+    if breach is None:
+        if last.state != "clear" and waited >= QUIET_SECONDS:
+            move("clear")
+        return
+    is_new = last.state == "clear"
+    if is_new and alert.safe_mode:  # first, since a crash just after the step would lose it
+        access(lambda store: set_switch(store, SAFE_MODE, True))
+    if (is_new or (last.state == "crossed" and waited >= RETRY_SECONDS)) and move("crossed"):
+        text = f"{breach}{' Safe mode was switched on.' * alert.safe_mode}"
+        logger.warning("Alert: %s", text)
+        if _tell(alert, breach, text):
+            move("told")
+
+
+def _tell(alert: Alert, breach: Breach, text: str) -> bool:
+    if alert.webhook is None:
+        return True
+    rule = breach.threshold
+    body = {
+        "text": text,
+        "team": alert.team,
+        "metric": rule.metric,
+        "about": rule.about,
+        "value": breach.value,
+        "limit": float(rule._limit),
+        "runs": breach.runs,
+        "safe_mode": alert.safe_mode,
+    }
+    try:
+        with httpx.stream("POST", alert.webhook, json=body, timeout=WEBHOOK_TIMEOUT) as response:
+            if response.is_success:
+                return True
+            problem = f"status {response.status_code}"
+    except httpx.HTTPError as error:
+        problem = type(error).__name__  # its message may hold the URL
+    host = httpx.URL(alert.webhook).host
+    logger.warning("The webhook at %s failed (%s). A later check tries again.", host, problem)
+    return False

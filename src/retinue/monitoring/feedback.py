@@ -1,0 +1,142 @@
+"""What people thought of a run, kept in its journal and attributed to a part of the team."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from retinue.coordinator.records import load_state
+from retinue.coordinator.runtime import Runtime
+from retinue.memory.scope import digest
+from retinue.monitoring import counters
+from retinue.monitoring.chronicle import Chronicle, access_to
+from retinue.monitoring.measures import Key, Measure, measure, tool_outcome
+from retinue.protocol.errors import ConfigError, clip
+from retinue.store.base import Store
+from retinue.store.journal import Journal, record
+
+FEEDBACK = "feedback"
+PLAN = "plan"
+MAX_CHARACTERS = 4000
+MAX_FOR_A_RUN = 100
+
+
+@dataclass(frozen=True)
+class Feedback:
+    id: str
+    run_id: str
+    score: float
+    """From 0 to 1. Under a half is a complaint."""
+    about: str | None
+    """`plan`, `role:NAME` or `tool:NAME`."""
+    inferred: bool
+    """Whether `about` is a guess from the journal."""
+    comment: str
+    at: float
+
+    @property
+    def is_complaint(self) -> bool:
+        return self.score < 0.5
+
+
+def give_feedback(
+    runtime: Runtime,
+    run_id: str,
+    score: float,
+    *,
+    about: str | None = None,
+    comment: str = "",
+    key: str | None = None,
+) -> Feedback:
+    """Of several with one `key`, only the first is stored, and each call returns that one."""
+    if not (isinstance(score, int | float) and 0 <= score <= 1):
+        raise ConfigError(f"A score is a number from 0 (bad) to 1 (good), not {_shown(score)}.")
+    _require_text("A comment", comment)
+    _require_text("The key of feedback", "" if key is None else key)
+    access = access_to(runtime)
+
+    async def read(store: Store) -> Chronicle | None:
+        await load_state(store, run_id)
+        return await Chronicle.read(store, run_id)
+
+    chronicle = access(read)
+    if chronicle is None or (run := measure(chronicle)) is None:
+        raise ConfigError(f"Run {run_id} has not ended, so it cannot take feedback yet.")
+    parts = sorted(parts_of(run))
+    if about is not None and about not in parts:
+        raise ConfigError(
+            f"{_shown(about)} had no part in run {run_id}. "
+            f"Feedback on it can be about: {', '.join(parts) or 'the whole run only'}."
+        )
+    suspect = _suspect(chronicle) if about is None and score < 0.5 else None
+    suspect = suspect if suspect in parts else None
+    id = secrets.token_hex(8) if key is None else digest(key)
+    new = Feedback(id, run_id, float(score), about or suspect, bool(suspect), comment, time.time())
+    return access(lambda store: _store(store, run, new))
+
+
+def feedback_on(runtime: Runtime, run_id: str) -> list[Feedback]:
+    """Oldest first."""
+
+    async def read(store: Store) -> list[Feedback]:
+        await load_state(store, run_id)
+        return await read_feedback(store, run_id)
+
+    return access_to(runtime)(read)
+
+
+async def read_feedback(store: Store, run_id: str) -> list[Feedback]:
+    return await Journal(store, run_id).all(Feedback, FEEDBACK)
+
+
+def parts_of(run: Measure) -> set[str]:
+    """What feedback on the run can be about."""
+    parts = {f"role:{key.role}" for key in run.counts if key.role}
+    parts |= {f"tool:{key.name}" for key in run.counts if key.family == "tool_calls"}
+    return parts | {PLAN for key in run.counts if key.family == "plans"}
+
+
+async def _store(store: Store, run: Measure, new: Feedback) -> Feedback:
+    earlier = {each.id: each for each in await read_feedback(store, run.id)}
+    if new.id in earlier:
+        return earlier[new.id]
+    if len(earlier) >= MAX_FOR_A_RUN:
+        raise ConfigError(f"Run {run.id} already has {MAX_FOR_A_RUN} pieces of feedback.")
+    key = Key(FEEDBACK, name=new.about or "", outcome="bad" if new.is_complaint else "good")
+    amounts = {} if run.is_rehearsal else {counters.scope_of(run.team, key): 1}
+    if await counters.add(store, run.id, record(FEEDBACK, new.id, new), amounts):
+        return new
+    return await Journal(store, run.id).get(Feedback, FEEDBACK, new.id) or new
+
+
+def _suspect(chronicle: Chronicle) -> str | None:
+    """The trouble that is furthest upstream, or else the role that had the last word."""
+    failing = Counter(
+        used.tool
+        for used in chronicle.tools
+        if used.code and tool_outcome(used) in ("failed", "fallback")
+    )
+    if failing:
+        return f"tool:{failing.most_common(1)[0][0]}"
+    if not all(plan.valid for plan in chronicle.plans):
+        return PLAN
+    last = {reply.reply_to: reply for reply in chronicle.replies}
+    for reply in last.values():
+        if reply.type == "failure" and reply.payload["cause"] not in ("person", "cancelled"):
+            return f"role:{reply.sender}"
+    return f"role:{chronicle.replies[-1].sender}" if chronicle.replies else None
+
+
+def _require_text(label: str, text: object) -> None:
+    if not isinstance(text, str) or len(text) > MAX_CHARACTERS:
+        raise ConfigError(f"{label} is text of at most {MAX_CHARACTERS:,} characters.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ConfigError(f"{label} holds bytes that are not Unicode text.") from None
+
+
+def _shown(value: object) -> str:
+    return clip(repr(value), 80)

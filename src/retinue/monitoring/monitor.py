@@ -1,0 +1,59 @@
+"""Counts each run as it ends, and checks the alerts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from retinue.coordinator.run import Run
+from retinue.coordinator.runtime import Runtime
+from retinue.monitoring import counters
+from retinue.monitoring.alerts import Alert, Breach, follow
+from retinue.monitoring.chronicle import Access, Chronicle, access_to
+from retinue.monitoring.figures import OF_FEEDBACK
+from retinue.monitoring.measures import measure
+from retinue.monitoring.summary import Stats, summarise
+from retinue.monitoring.window import Window, feedback_for
+from retinue.protocol.errors import ConfigError
+
+
+class Monitor:
+    """For `Runtime(after_run=[...])`."""
+
+    def __init__(self, alerts: Sequence[Alert] = ()) -> None:
+        if not (isinstance(alerts, Sequence) and all(isinstance(each, Alert) for each in alerts)):
+            raise ConfigError("alerts= takes a list of Alert.")
+        self._alerts = tuple(alerts)
+        self._window = Window(memory=2 * sum(alert.last for alert in alerts))
+
+    def __repr__(self) -> str:
+        return "Monitor"
+
+    def __call__(self, run: Run[Any]) -> None:
+        if run._state.start.rehearsal is not None:
+            return
+        access, epoch = access_to(run), run._state.owner.epoch
+        chronicle = access(lambda store: Chronicle.read(store, run.id, epoch))
+        if chronicle and (measured := measure(chronicle)):
+            access(lambda store: counters.count(store, measured))
+        self._check(access, [alert for alert in self._alerts if alert.team in (None, run.team)])
+
+    def check(self, runtime: Runtime) -> list[Breach]:
+        """Checks the alerts now, as after feedback, and gives every threshold that is crossed."""
+        return self._check(access_to(runtime), self._alerts)
+
+    def _check(self, access: Access, alerts: Sequence[Alert]) -> list[Breach]:
+        summaries: dict[object, Stats] = {}
+        breaches = []
+        for alert in alerts:
+            needs_feedback = alert._rule.metric in OF_FEEDBACK
+            if (view := (alert.team, alert.last, needs_feedback)) not in summaries:
+                runs = self._window.latest(access, alert.last, alert.team)
+                feedback = feedback_for(access, runs) if needs_feedback else {}
+                summaries[view] = summarise(runs, feedback, with_trends=False)
+            if breach := alert._rule.breach(summaries[view]):
+                breach = replace(breach, team=alert.team)
+                breaches.append(breach)
+            follow(access, alert, breach)
+        return breaches
