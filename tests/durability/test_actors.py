@@ -1,6 +1,7 @@
 """Actors that die or hang are replaced while the run goes on."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import sys
@@ -9,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from retinue import Cause, Context, Effect, Failed, FanOut, Limits, Role, role, tool
+from retinue import Budget, Cause, Context, Effect, Failed, FanOut, Limits, Model, Role, role, tool
 from retinue.coordinator import dispatcher
 from tests.durability.support import ECHO, look_up, open_holds, python, wait_until
 
@@ -75,6 +76,42 @@ def test_a_stuck_actor_is_killed_and_replaced(ray_runtime, monkeypatch):
     stuck = run._trace.postings[0].pid
     assert blocker.run(0, runtime=ray_runtime).output != stuck
     wait_until(lambda: not psutil.pid_exists(stuck))
+
+
+def test_a_silent_actor_is_not_blamed_for_the_time_spent_in_a_queue(
+    provider, ray_runtime, monkeypatch
+):
+    monkeypatch.setattr("retinue.coordinator.ray_link.SILENCE", 1)
+    model = Model("stand-in", base_url=provider.url, max_concurrency=1)
+    clerk = Role("clerk", model=model, limits=Limits(seconds=6))
+    actor = psutil.Process(clerk.run("go", runtime=ray_runtime)._trace.postings[0].pid)
+    provider.reset(latency_ms=500)
+    handle = ray_runtime._start(FanOut(clerk, width="full"), list(range(16)))
+    wait_until(lambda: provider.bill().calls >= 14)  # by now the rest have queued for over 6 s
+    actor.suspend()
+    time.sleep(3)
+    actor.resume()
+    run = handle.wait()
+    assert (run.status, provider.bill().calls) == ("completed", 16)
+
+
+def test_a_task_that_ignores_its_cancellation_is_given_up(any_runtime, tmp_path, monkeypatch):
+    monkeypatch.setattr("retinue.coordinator.link.CANCEL_PATIENCE", 0.5)
+
+    @role
+    async def stubborn(task: str):
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        while not (tmp_path / "enough").exists():
+            with contextlib.suppress(BaseException):
+                await asyncio.sleep(0.05)
+
+    try:
+        handle = any_runtime._start(stubborn, "go", budget=Budget(seconds=2))
+        assert handle.future.result(timeout=60).cause is Cause.DEADLINE
+        if (pid := int((tmp_path / "pid").read_text())) != os.getpid():
+            wait_until(lambda: not psutil.pid_exists(pid))
+    finally:
+        (tmp_path / "enough").touch()
 
 
 DRIVER = """

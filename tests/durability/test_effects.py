@@ -1,11 +1,26 @@
 """Side effects: idempotency keys, unknown outcomes, and undoing."""
 
+import asyncio
+import contextlib
 import itertools
 
 import pytest
 
-from retinue import Budget, Cause, Context, Effect, FanOut, Pipeline, Role, ToolError, role, tool
+from retinue import (
+    Budget,
+    Cause,
+    Context,
+    Effect,
+    FanOut,
+    OnError,
+    Pipeline,
+    Role,
+    ToolError,
+    role,
+    tool,
+)
 from retinue.testing import call_tool
+from tests.durability.support import wait_until
 
 
 def before_the_effect_is_stored(records):
@@ -67,6 +82,45 @@ def test_an_effect_does_not_start_unless_its_intent_is_stored(script, open_runti
         run = team.run("go", runtime=open_runtime())
     assert keys == []
     assert (team.resume(run.id, runtime=open_runtime()).output, len(keys)) == ("done", 1)
+
+
+def test_the_order_of_a_set_does_not_make_a_call_new(runtime):
+    sent, orders = [], iter([(0, 8), (8, 0)])  # they collide, so a set lists them as they came
+
+    @tool(effect=Effect())
+    def mail(to: set[int]) -> None:
+        """Sends a letter."""
+        sent.append(to)
+
+    @role(uses=[mail])
+    async def clerk(task: str, ctx: Context):
+        await ctx.call(mail, set(next(orders)))
+        return await ctx.ask("Anything else?")
+
+    clerk.approve(clerk.run("go", runtime=runtime).id, answer="no", runtime=runtime)
+    assert sent == [{0, 8}]
+
+
+def test_a_loop_that_swallows_its_cancellation_starts_no_more_effects(runtime):
+    attempts = []
+
+    @tool(effect=Effect())
+    async def send() -> None:
+        """Sends a letter."""
+        attempts.append(True)
+        await asyncio.sleep(60 if len(attempts) == 1 else 0)
+
+    @role(uses=[send])
+    async def clerk(task: str, ctx: Context):
+        for _ in range(3):
+            with contextlib.suppress(BaseException):
+                await ctx.call(send)
+                break
+
+    handle = runtime._start(clerk, "go")
+    wait_until(lambda: attempts)
+    handle.stop()
+    assert (handle.wait().status, len(attempts)) == ("cancelled", 1)
 
 
 class Trip:
@@ -143,6 +197,31 @@ def test_a_failed_undo_is_reported_and_tried_again_on_resume(runtime):
     run = trip.team.resume(run.id, runtime=runtime)
     assert {each.outcome for each in run.compensations} == {"undone"}
     assert trip.undone == ["car-1", "flight-1", "hotel-1"]
+
+
+@pytest.mark.parametrize(("repeatable", "refunds"), [(True, [2]), (False, [2, 1])])
+def test_a_call_that_was_made_twice_is_undone_once_for_each_effect(repeatable, refunds, runtime):
+    receipts, refunded = itertools.count(1), []
+
+    def refund(result: int) -> None:
+        refunded.append(result)
+
+    @tool(
+        effect=Effect(repeatable=repeatable, undo=refund),
+        check=lambda receipt: receipt > 1,
+        retries=0,
+        on_error={"*": OnError.hand_over()},
+    )
+    def charge() -> int:
+        """Charges a card."""
+        return next(receipts)
+
+    @role(uses=[charge])
+    async def clerk(task: str, ctx: Context):
+        return await ctx.call(charge) / 0
+
+    run = clerk.approve(clerk.run("go", runtime=runtime).id, runtime=runtime)
+    assert (run.status, refunded) == ("failed", refunds)
 
 
 def test_a_run_that_ran_out_is_not_undone(model, runtime):

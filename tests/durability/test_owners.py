@@ -3,8 +3,10 @@
 import asyncio
 import sqlite3
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -195,6 +197,18 @@ def test_pruning_keeps_history_accounts_and_open_runs(
     assert runtime.spent(account) == sum(run.cost.usd for run in done)
     assert team.preview("go", runtime=open_runtime(store_location)).usd == before
     assert before != done[0].preview.usd
+
+
+def test_a_run_whose_driver_died_is_as_old_as_its_last_work(open_runtime, crash, monkeypatch):
+    monkeypatch.setattr("retinue.coordinator.records.OWNER_LEASE", 0)
+    team, runtime = role(lambda task: task, name="echo"), open_runtime()
+    two_hours_ago = SimpleNamespace(time=lambda: time.time() - 7200)
+    with monkeypatch.context() as patch:
+        for module in ("launch", "records"):
+            patch.setattr(f"retinue.coordinator.{module}.time", two_hours_ago)
+        with crash(lambda records: any(each.topic == "endings" for each in records)):
+            team.run("go", run_id="job", runtime=runtime)
+    assert (runtime.prune(3600), runtime.prune(0)) == ([], ["job"])
 
 
 def test_nothing_of_a_deleted_run_can_be_read(model, open_runtime, tmp_path):

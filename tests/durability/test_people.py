@@ -111,6 +111,57 @@ def test_a_second_approval_does_not_cut_off_the_first(script, open_runtime):
     assert (second.wait().output, paid) == ("done", ["ann", "bob"])
 
 
+def test_approving_twice_does_not_grant_a_request_that_nobody_has_seen(open_runtime):
+    started, go_on, paid = threading.Event(), threading.Event(), []
+
+    @tool(approval=True, effect=Effect())
+    def pay(cents: int) -> None:
+        """Pays a bill."""
+        started.set()
+        go_on.wait(20)
+        paid.append(cents)
+
+    @role(uses=[pay])
+    async def clerk(task: str, ctx: Context):
+        await ctx.call(pay, 5)
+        await ctx.call(pay, 1_000_000)
+
+    run = clerk.run("go", runtime=open_runtime())
+    first = open_runtime()._resume(clerk, run.id, (None, True, ""))
+    assert started.wait(60)
+    try:
+        with pytest.raises(ConfigError, match="not waiting for a decision"):
+            clerk.approve(run.id, runtime=open_runtime())
+    finally:
+        go_on.set()
+    assert (first.wait().status, paid) == ("waiting", [5])
+
+
+def test_a_cancelled_run_cannot_be_approved_until_it_is_resumed(pay, paid, script, runtime):
+    team = Role("clerk", model=script(call_tool("pay", to="ann"), "done"), tools=[pay])
+    run = team.run("go", runtime=runtime)
+    runtime.cancel(run.id)
+    with pytest.raises(ConfigError, match="was cancelled"):
+        team.approve(run.id, runtime=runtime)
+    assert (team.resume(run.id, runtime=runtime).status, paid) == ("waiting", [])
+    assert (team.approve(run.id, runtime=runtime).output, paid) == ("done", ["ann"])
+
+
+def test_a_tool_with_a_side_effect_keeps_the_answer_to_its_question(runtime):
+    @tool(effect=Effect())
+    async def refund(ctx: Context) -> str:
+        """Refunds an order."""
+        return await ctx.ask("How much?")
+
+    @role(uses=[refund])
+    async def clerk(task: str, ctx: Context):
+        return await ctx.call(refund)
+
+    run = clerk.approve(clerk.run("go", runtime=runtime).id, answer="5", runtime=runtime)
+    assert [each.kind for each in run.pending] == ["unknown_outcome"]  # it may have acted first
+    assert clerk.approve(run.id, runtime=runtime).output == "5"
+
+
 @pytest.mark.parametrize("kind", ["pipeline", "fan-out", "supervisor", "peers", "function"])
 def test_every_topology_waits_and_goes_on(kind, model, provider, open_runtime, monkeypatch):
     monkeypatch.setattr("tests.durability.support.look_up.approval", True)

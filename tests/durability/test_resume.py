@@ -12,6 +12,7 @@ import pytest
 from pydantic import BaseModel
 
 from retinue import (
+    Account,
     Budget,
     Cause,
     ConfigError,
@@ -280,6 +281,13 @@ def test_the_budget_is_kept_unless_a_new_one_is_given(model, provider, open_runt
     assert team.resume(run.id, runtime=open_runtime()).status == "over_budget"
     assert provider.bill().calls == 0
     assert team.resume(run.id, budget=Budget(), runtime=open_runtime()).status == "completed"
+
+
+def test_a_new_budget_does_not_take_a_run_off_its_account(model, runtime):
+    team, tenant = Role("writer", model=model), Account("acme", usd=1)
+    run = team.run("go", budget=Budget(tokens=1, account=tenant), runtime=runtime)
+    run = team.resume(run.id, budget=Budget(usd=1), runtime=runtime)
+    assert runtime.spent(tenant) == run.cost.usd > 0
 
 
 class Short(BaseModel):

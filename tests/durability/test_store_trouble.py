@@ -13,7 +13,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from benchmarks.chaos import DURABLE
-from retinue import Cause, FanOut, Pipeline, Role, Runtime, StoreError, role
+from retinue import Cause, FanOut, Model, Pipeline, Role, Runtime, StoreError, role
+from retinue.cost import history
+from retinue.store.sqlite import SqliteStore
 from scripts.services import HOST, free_port, redis_server
 from tests.durability.support import python
 
@@ -48,6 +50,25 @@ def test_a_full_disk(model, provider, open_runtime, tmp_path):
     run = FanOut(writer, width="full").resume("job", runtime=runtime)
     assert len(run.output) == run.cost.calls - run.cost.unconfirmed == 40
     assert provider.bill().calls <= run.cost.calls
+
+
+def test_no_more_is_bought_once_an_answer_could_not_be_kept(provider, runtime, monkeypatch):
+    apply = SqliteStore._apply
+
+    async def refuse_answers(store, batch):  # a nearly full store still takes small writes
+        if any(
+            each.topic == "steps" and commit.settlements
+            for commit in batch
+            for each in commit.records
+        ):
+            raise StoreError("The store is full.")
+        return await apply(store, batch)
+
+    monkeypatch.setattr(SqliteStore, "_apply", refuse_answers)
+    monkeypatch.setattr("retinue.cost.guard.LEASE", 0.1)
+    writer = Role("writer", model=Model("stand-in", base_url=provider.url, max_concurrency=1))
+    run = FanOut(writer, width="full").run(list(range(10)), runtime=runtime)
+    assert (run.cause, provider.bill().calls) == (Cause.STORE, 1)
 
 
 @pytest.mark.parametrize("start", [0, 4096], ids=["header", "tables"])
@@ -91,6 +112,14 @@ def test_a_damaged_run_does_not_hide_the_others(damage, open_runtime, tmp_path):
     assert runtime.prune(0) == ["whole"]
     runtime.delete("hurt")
     assert runtime.runs() == []
+
+
+def test_damaged_history_does_not_stop_later_runs(model, open_runtime, tmp_path):
+    team = Role("writer", model=model)
+    team.run("go", runtime=open_runtime())
+    with closing(sqlite3.connect(tmp_path / "store" / "store.sqlite")) as db, db:
+        assert db.execute("UPDATE records SET body = '[' WHERE space = ?", [history.SPACE]).rowcount
+    assert team.run("go", runtime=open_runtime()).status == "completed"
 
 
 def with_an_outage(model, begin):

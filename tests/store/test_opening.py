@@ -1,6 +1,7 @@
 """Stores that cannot be used say why, and never show a password."""
 
 import asyncio
+import math
 import sqlite3
 import traceback
 from contextlib import closing
@@ -111,3 +112,50 @@ async def test_an_outage_fails_every_waiter_and_the_store_recovers(monkeypatch):
         server.start()
         assert await store.get("s", ["x"]) == [None]
         await store.aclose()
+
+
+async def test_a_later_outage_is_waited_out_afresh(redis_url, monkeypatch):
+    monkeypatch.setattr(redis_store, "OUTAGE_PATIENCE", 0.5)
+    store = await open_store(redis_url)
+    script, refusals = store._script, math.inf
+
+    async def refuse(**arguments):
+        nonlocal refusals
+        refusals -= 1
+        if refusals >= 0:
+            raise redis.ConnectionError
+        return await script(**arguments)
+
+    store._script = refuse
+    with pytest.raises(StoreError):
+        await store.get("s", ["x"])
+    await asyncio.sleep(0.6)
+    refusals = 1
+    assert await store.get("s", ["x"]) == [None]
+    await store.aclose()
+
+
+@pytest.mark.parametrize("text", [b"private words", b"CREATE INDEX"], ids=["record", "schema"])
+async def test_bytes_that_are_not_text_are_damage(text, tmp_path):
+    store, file = await open_store(str(tmp_path)), tmp_path / "store.sqlite"
+    await store.commit(Commit("s", [Record("t", "x", "private words")]))
+    await store.aclose()
+    file.write_bytes(file.read_bytes().replace(text, text[:-1] + b"\xff"))
+    with pytest.raises(StoreError, match="is damaged") as caught:
+        store = await open_store(str(tmp_path))
+        await store.get("s", ["x"])
+    await store.aclose()
+    assert "private" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "problem"), [("redis", "must start with rediss"), ("rediss", "not a file")]
+)
+async def test_a_mistake_in_the_tls_options_is_named(scheme, problem, tmp_path):
+    url = f"{scheme}://:{SECRET}x@127.0.0.1:{free_port()}?ssl_ca_certs={tmp_path}/missing.pem"
+    assert problem in await refusal(ConfigError, url)
+
+
+def test_a_damaged_reservation_is_a_store_error():
+    with pytest.raises(StoreError, match="damaged reservation"):
+        Hold.parse('["h", "s"')

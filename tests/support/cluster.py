@@ -23,10 +23,17 @@ from scripts.services import HOST, START_SECONDS, free_port
 # Ray would swap 127.0.0.1 for an address that it finds by routing toward the internet.
 HEAD, WORKER = "127.0.0.2", "127.0.0.3"
 
+# What `ip link set lo up` does, since a slim system has no `ip`: SIOCSIFFLAGS with IFF_UP.
+_RAISE_LOOPBACK_AND_RUN = """
+import fcntl, os, socket, struct, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+
 
 def in_own_network(*command):
     """A command line that runs `command` where only loopback exists."""
-    return ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *command]
+    return ["unshare", "-rn", sys.executable, "-c", _RAISE_LOOPBACK_AND_RUN, *command]
 
 
 def has_only_loopback():

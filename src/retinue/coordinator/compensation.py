@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from retinue.roles.task import Assignment
 from retinue.roles.tool_calls import EFFECTS, INTENTS, SideEffect
 from retinue.store.journal import STEPS, Journal, record
 from retinue.tools.observation import Observation
+from retinue.tools.toolbox import declared_tools
 
 if TYPE_CHECKING:
     from retinue.coordinator.execution import Execution
@@ -45,11 +47,11 @@ async def compensate(execution: Execution, failure: Stop) -> tuple[Compensation,
     if any(effect.can_undo for effect in effects):
         undoing = _Undoing(failure.cause, failure.reason, failure.handover)
         await journal.commit(record(RUN, "undoing", undoing))
-    report = [await _undo(execution, effect) for effect in reversed(effects)]
+    report = [await _undo(execution, effect) for effect in _distinct(execution, effects[::-1])]
 
-    confirmed = {effect.round.rpartition("/")[0] for effect in effects}
+    confirmed = set(map(_call_of, effects))
     for intent in intents:
-        if intent.round.rpartition("/")[0] in confirmed or intent.round.startswith("undo."):
+        if _call_of(intent) in confirmed or intent.round.startswith("undo."):
             continue
         seen = await journal.get(Observation, STEPS, intent.round)
         if seen is None or seen.in_doubt:
@@ -64,6 +66,26 @@ def summary(report: tuple[Compensation, ...]) -> str:
     for each in [each for each in report if each.outcome in ("failed", "unknown")][:3]:
         parts.append(f"{each.tool} was not undone: {each.reason.rstrip('.')}.")
     return " ".join(parts)
+
+
+def _call_of(effect: SideEffect) -> str:
+    return effect.round.rpartition("/")[0]
+
+
+def _distinct(execution: Execution, effects: list[SideEffect]) -> Iterable[SideEffect]:
+    """The rounds of a repeatable call share one key, and so had one effect between them."""
+    repeatable = {
+        (role.name, each.name)
+        for role in execution.cast.roles.values()
+        for tool in declared_tools(role.tools)
+        for each in tool.reachable()
+        if each.repeatable
+    }
+    distinct: dict[tuple[str, str], SideEffect] = {}
+    for effect in effects:
+        occasion = _call_of(effect) if (effect.role, effect.tool) in repeatable else effect.round
+        distinct.setdefault((occasion, effect.tool), effect)
+    return distinct.values()
 
 
 async def _undo(execution: Execution, effect: SideEffect) -> Compensation:

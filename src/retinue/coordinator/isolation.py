@@ -33,7 +33,7 @@ class IsolatedTools:
         import ray
 
         ticket = task.visit.ticket
-        context = _IsolatedContext(ticket.run_id, ticket.caller, key)
+        context = _IsolatedContext(ticket.run_id, ticket.caller, ticket.scope.user, key)
         places, idle = self._pools.setdefault(tool, (asyncio.Semaphore(ACTORS_PER_TOOL), []))
         async with places:
             actor = idle.pop() if idle else await self._start(tool)
@@ -90,12 +90,13 @@ class _ToolActor:
 class _IsolatedContext:
     """As much of a `Context` as can leave the role's process."""
 
-    def __init__(self, run_id: str, caller: Any, idempotency_key: str) -> None:
+    def __init__(self, run_id: str, caller: Any, user: str | None, idempotency_key: str) -> None:
         self.run_id = run_id
         self.caller = caller
+        self.user = user
         self.idempotency_key = idempotency_key
 
     def _missing(self) -> NoReturn:
-        raise ToolError("an isolated tool has only ctx.caller, ctx.run_id and ctx.idempotency_key")
+        raise ToolError("an isolated tool has only ctx.caller, .user, .run_id and .idempotency_key")
 
-    board = deps = attached = ask = run = call = property(_missing)
+    board = deps = attached = facts = knowledge = ask = run = call = property(_missing)

@@ -17,9 +17,16 @@ from retinue.protocol.events import Event
 from retinue.roles.task import Assignment, Ticket
 from retinue.store.base import Store
 
+CANCEL_PATIENCE = 20.0
+"""How long a cancelled task has to end. Its settlement may have to wait out a Redis outage."""
+
 
 class HostLost(Exception):
     """The host's process died, or was killed for not answering."""
+
+
+class HostStuck(HostLost):
+    """The host was killed for not answering, and this task was past its time."""
 
 
 class Client(Protocol):
@@ -40,9 +47,16 @@ class Client(Protocol):
 class Delivery:
     assignment: Assignment
     reply: asyncio.Future[Replied]
-    due: float
-    """After this, a host that says nothing is taken to be stuck."""
+    sent: float = field(default_factory=time.time)
+    is_cancelled: bool = False
     questions: set[asyncio.Task[None]] = field(default_factory=set)
+
+    def is_overdue(self, last_heard: float) -> bool:
+        """Whether a host that has said nothing since `last_heard` should have ended this task."""
+        due = self.assignment.message.deadline or float("inf")
+        if last_heard > due:  # so its clock has stood still, as in a queue, and may have all to run
+            due += last_heard - self.sent
+        return self.is_cancelled or time.time() > due
 
 
 class Link(ABC):
@@ -54,7 +68,6 @@ class Link(ABC):
         self.pid = 0
         self.node = ""
         self.is_lost = False
-        self.was_stuck = False
         self.deliveries: dict[tuple[int, str], Delivery] = {}
         self._definitions: OrderedDict[str, asyncio.Future[RetinueError | None]] = OrderedDict()
         self._users: Counter[str] = Counter()
@@ -119,16 +132,20 @@ class Link(ABC):
             self.send(host.Open(run, client.ticket))
         self._share_classes(run)
         reply: asyncio.Future[Replied] = asyncio.get_running_loop().create_future()
-        delivery = Delivery(assignment, reply, message.deadline or float("inf"))
+        delivery = Delivery(assignment, reply)
         self.deliveries[run, message.id] = delivery
         self.send(host.Deliver(run, digest, assignment))
         try:
             return await asyncio.shield(reply)
         except asyncio.CancelledError:
             # Nothing outlives its run: wait until the task has settled what it reserved.
-            delivery.due = time.time()
+            delivery.is_cancelled = True
             self.send(host.Cancel(run, message.id))
-            await outlast([reply])
+            timer = reply.get_loop().call_later(CANCEL_PATIENCE, self._abandon, delivery)
+            try:
+                await outlast([reply])
+            finally:
+                timer.cancel()
             reply.exception()
             raise
         finally:
@@ -174,6 +191,11 @@ class Link(ABC):
         for loaded in self._definitions.values():
             if not loaded.done():
                 loaded.set_result(None)
+
+    def _abandon(self, delivery: Delivery) -> None:
+        """Stops waiting for a task that ignores its cancellation."""
+        if not delivery.reply.done():
+            delivery.reply.set_exception(HostStuck())
 
     async def _answer(self, asked: host.Asked, delivery: Delivery) -> None:
         answer = error = None

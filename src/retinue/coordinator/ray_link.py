@@ -17,7 +17,7 @@ import ray
 from retinue.coordinator import host
 from retinue.coordinator.actor import RoleActor, Surroundings
 from retinue.coordinator.host import Parcel
-from retinue.coordinator.link import Link
+from retinue.coordinator.link import Delivery, HostStuck, Link
 from retinue.roles.limits import Placement
 
 SILENCE = 4.0
@@ -103,6 +103,10 @@ class RayLink(Link):
             with suppress(ray.exceptions.RayError, ValueError):
                 ray.kill(self._actor)
 
+    def _abandon(self, delivery: Delivery) -> None:
+        if not delivery.reply.done():
+            self.lose()
+
     def _flush(self) -> None:
         outbox, self._outbox, self._flush_timer = self._outbox, [], None
         if not ray.is_initialized():
@@ -135,10 +139,16 @@ class RayLink(Link):
             self._reader = None
 
     async def _watch(self) -> None:
+        silence = 0
         while True:
+            # Counted in turns, so that a driver that was itself suspended blames no actor.
+            heard = self._heard
             await asyncio.sleep(1)
-            now = time.time()
-            is_overdue = any(now > delivery.due for delivery in self.deliveries.values())
-            if is_overdue and now - self._heard > SILENCE:
-                self.was_stuck = True
+            silence = silence + 1 if heard == self._heard else 0
+            if silence < SILENCE:
+                continue
+            waiting = [each for each in self.deliveries.values() if not each.reply.done()]
+            if overdue := [each for each in waiting if each.is_overdue(heard)]:
+                for delivery in overdue:
+                    delivery.reply.set_exception(HostStuck())
                 self.lose()

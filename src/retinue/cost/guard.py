@@ -97,6 +97,8 @@ class Guard:
         self._renewer: asyncio.Task[None] | None = None
         self._lines: defaultdict[tuple[str, str], asyncio.Lock] = defaultdict(asyncio.Lock)
         self._freed = asyncio.Event()
+        self._unsettled: str | None = None
+        """Why the store did not take a settlement, once that has happened."""
 
     async def reserve(self, request: Request) -> Reservation:
         """Waits for requests already sent if it must, and raises `Stop` if it can never fit."""
@@ -152,6 +154,8 @@ class Guard:
             self._renewer.cancel()
 
     async def _try(self, request: Request) -> Reservation | None:
+        if self._unsettled:  # another answer could be paid for and lost in the same way
+            raise StoreError(self._unsettled)
         id, started = next(self._ids), time.time()
         note = to_json(_worst_charge(id, request, started)).decode()
         holds = [Hold(id, self._journal.space, self._claims(request), LEASE, note)]
@@ -211,6 +215,9 @@ class Guard:
             holds.append(Hold(f"{hold.id}/used", _MODELS, claims, left))
         try:
             await self._journal.commit(*results, holds=holds, settlements=settlements)
+        except StoreError as error:
+            self._unsettled = str(error)
+            raise
         finally:
             if hold.id in self._open:
                 self._open.remove(hold.id)

@@ -45,8 +45,11 @@ class Hold(NamedTuple):
 
     @classmethod
     def parse(cls, body: str) -> Hold:
-        id, space, claims, lease, note = from_json(body)
-        return cls(id, space, tuple(Claim(*claim) for claim in claims), lease, note)
+        try:
+            id, space, claims, lease, note = from_json(body)
+            return cls(id, space, tuple(Claim(*claim) for claim in claims), lease, note)
+        except (ValueError, TypeError):
+            raise StoreError("The store holds a damaged reservation.") from None
 
 
 class Settlement(NamedTuple):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import re
 import time
 from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import redis.asyncio
 from pydantic_core import to_json
@@ -45,9 +46,11 @@ class RedisStore(Store):
                 "The store's URL is not of the form redis://[:password@]host[:port][/db]. "
                 "Percent-encode any punctuation in the password."
             ) from None
+        _check_tls_options(location)
         source = files(__package__).joinpath("redis.lua").read_text(encoding="utf-8")
         self._script = self._client.register_script(source)
         self._unreachable_since: float | None = None
+        self._gave_up_at = 0.0
 
     async def open(self) -> None:
         try:
@@ -116,12 +119,15 @@ class RedisStore(Store):
     async def _apply(self, batch: list[Any]) -> list[Any]:
         # Every operation is safe to repeat, so a lost reply is handled by sending it again.
         payload = to_json([_encode(each) if type(each) is Commit else each for each in batch])
+        if time.monotonic() - self._gave_up_at > OUTAGE_PATIENCE:
+            self._unreachable_since = None  # an idle actor never saw the last outage end
         while True:
             try:
                 results: list[Any] = await self._script(args=[payload])
             except (redis.ConnectionError, redis.TimeoutError) as error:
                 self._unreachable_since = self._unreachable_since or time.monotonic()
                 if time.monotonic() - self._unreachable_since > OUTAGE_PATIENCE:
+                    self._gave_up_at = time.monotonic()
                     raise self._explain(error) from None
                 await asyncio.sleep(0.05)
             except redis.RedisError as error:
@@ -150,6 +156,18 @@ def _address(url: str) -> str:
     if is_cut_short or not parts.hostname or not re.fullmatch(r"/?[0-9]*", parts.path):
         raise ValueError
     return f"{parts.hostname}:{parts.port or 6379}"
+
+
+def _check_tls_options(url: str) -> None:
+    """The client would blame the server for these mistakes."""
+    parts = urlsplit(url)
+    for option, value in parse_qsl(parts.query):
+        if option.startswith("ssl_") and parts.scheme != "rediss":
+            raise ConfigError(f"The store's URL has {option}, so it must start with rediss://.")
+        if option in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile") and not os.path.isfile(value):
+            raise ConfigError(
+                f"The store's {option} is {value}, which is not a file here. Every node needs it."
+            )
 
 
 def _encode(commit: Commit) -> tuple[Any, ...]:

@@ -33,6 +33,7 @@ T = TypeVar("T")
 MEMORY = ":memory:"
 FILE_NAME = "store.sqlite"
 LOCK_PATIENCE = 30.0
+_NOT_TEXT = "it holds bytes that are not text"
 
 _SCHEMA = (
     """CREATE TABLE records (
@@ -72,6 +73,7 @@ class SqliteStore(Store):
             version = await self._write(self._create_tables)
         check_format(version, self.location)
         await self._query("PRAGMA synchronous = NORMAL")
+        await self._query("PRAGMA secure_delete = ON")  # builds of SQLite differ in the default
 
     async def aclose(self) -> None:
         await super().aclose()
@@ -153,6 +155,8 @@ class SqliteStore(Store):
             try:
                 with self._lock:
                     return work()
+            except UnicodeDecodeError:
+                raise self._damaged(_NOT_TEXT) from None
             except sqlite3.Error as error:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
                 if code != sqlite3.SQLITE_BUSY or waited > LOCK_PATIENCE:
@@ -163,17 +167,22 @@ class SqliteStore(Store):
     def _explain(self, error: sqlite3.Error, code: int) -> StoreError:
         where = f"The store at {self.location}"
         if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-            self._damage = StoreError(
-                f"{where} is damaged ({error}), so nothing more is written to it. "
-                "Restore it from a copy, or name another store."
-            )
-            return self._damage
+            return self._damaged(str(error))
+        if str(error).startswith("Could not decode"):  # it has no code, and quotes the record
+            return self._damaged(_NOT_TEXT)
         if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
             return StoreError(
                 f"{where} cannot be written ({error}). If the disk is full, free some space "
                 "and resume the run."
             )
         return StoreError(f"{where} failed: {error}.")
+
+    def _damaged(self, sign: str) -> StoreError:
+        self._damage = StoreError(
+            f"The store at {self.location} is damaged ({sign}), so nothing more is written to it. "
+            "Restore it from a copy, or name another store."
+        )
+        return self._damage
 
 
 class _Transaction:
