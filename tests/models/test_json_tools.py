@@ -23,10 +23,28 @@ STEP = '{"next": {"tool": "get_weather", "arguments": {"city": "Oslo"}}}'
         (Answer('{"next": {"answer": {"city": "Oslo"}}}'), Answer('{"city": "Oslo"}')),
         (Answer("Just words."), Answer("Just words.")),
         (Answer(STEP[:-5], finish="length"), Answer(STEP[:-5], finish="length")),
+        (Answer(STEP[:-5]), Answer(STEP[:-5], finish="length")),
+        (
+            Answer('{"next": {"answer": "It is 1'),
+            Answer('{"next": {"answer": "It is 1', finish="length"),
+        ),
+        (
+            Answer('{"tool": "get_weather", "arguments": {"city": "Oslo"},}'),
+            Answer(tool_calls=(CALL,)),
+        ),
+        (Answer('{"answer": "Warm."}'), Answer("Warm.")),
+        (Answer('Send {"answer": 42} to it.'), Answer('Send {"answer": 42} to it.')),
+        (Answer('{"answer": "a", "sure": 1}'), Answer('{"answer": "a", "sure": 1}')),
     ],
 )
 def test_a_step_is_read_as_a_call_or_an_answer(written, expected):
     assert json_tools.read(written, ASK) == expected
+
+
+def test_an_output_with_a_field_named_answer_keeps_it():
+    typed = replace(ASK, schema=create_model("Reply", answer=str).model_json_schema())
+    for text in ('{"answer": "Warm."}', '{"next": {"answer": {"answer": "Warm."}}}'):
+        assert json_tools.read(Answer(text), typed).text == '{"answer": "Warm."}'
 
 
 def test_history_becomes_plain_turns_that_keep_their_prefix():

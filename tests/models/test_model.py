@@ -198,3 +198,20 @@ Model("m", base_url="{URL}", price=Price(1, 2)).resolved()
 print({{"genai_prices", "httpx", "aiohttp"}} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("openai:gpt-5-mini ", {}, "ends with a space"),
+        (
+            "own",
+            {"base_url": "http://localhost/v1/chat/completions/"},
+            "Leave /chat/completions out",
+        ),
+        ("openai:gpt-5-mini", {"settings": {"api_key": "sk-1"}}, "argument of a provider's SDK"),
+    ],
+)
+def test_a_common_slip_is_named_before_any_request(name, options, message):
+    with pytest.raises(ConfigError, match=message):
+        Model(name, **options)

@@ -1,7 +1,9 @@
 """Permissions, switches and rehearsals, in whole runs."""
 
 import asyncio
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +15,7 @@ from retinue import (
     Effect,
     FanOut,
     HttpTools,
+    McpTools,
     Model,
     OnError,
     Price,
@@ -124,6 +127,29 @@ async def test_an_http_tool_sends_nothing_without_its_permissions(server, tmp_pa
     assert server.requests == []
     run = await clerk.arun("x", caller={"permissions": ["read"]}, runtime=runtime)
     assert run.output == {"id": 7}
+
+
+@pytest.mark.slow
+def test_an_mcp_tool_can_require_permissions(runtime):
+    command = [sys.executable, Path(__file__).with_name("mcp_server.py")]
+
+    @role(uses=[McpTools(command, options={"math.add": {"permissions": ["sums"]}})])
+    async def clerk(_: str, ctx: Context):
+        return await ctx.call("math_add", a=1, b=2)
+
+    assert "forbidden" in clerk.run("x", runtime=runtime).reason
+    assert clerk.run("x", caller={"permissions": ["sums"]}, runtime=runtime).output == {"result": 3}
+
+
+@pytest.mark.slow
+def test_an_isolated_tool_knows_whom_it_works_for(ray_runtime):
+    @tool(isolated=True, permissions=["read"])
+    def who(item: str, ctx: Context) -> list:
+        return [ctx.user, ctx.caller]
+
+    caller = {"permissions": ["read"]}
+    run = calling(who).run("x", user="ann", caller=caller, runtime=ray_runtime)
+    assert run.output == ["ann", caller]
 
 
 @pytest.mark.parametrize("permissions", ["admin", [""], [1], None])

@@ -41,7 +41,19 @@ MISTAKES = [
     ("tools: {}", "base_url: must be text, but is missing"),
     ("tools: !!bool maybe", "does not fit"),
     ("- a", "the top level: must be a mapping"),
-    ("tools:\n\ta: 1", "line 2"),
+    ("tools:\n\ta: 1", "line 2: indent with spaces"),
+    (f"```yaml\n{SHOP}```", "line 1: remove the Markdown"),
+    (SHOP.replace("http_5xx", "*"), "put the * in quotes"),
+    (f"{SHOP}---\n{SHOP}", "expected a single document"),
+    ("? [a]\n: 1", "line 1"),
+    (SHOP.replace("http_5xx", "503"), "on_error.503: no failure has this code"),
+    (SHOP.replace("http_5xx", "timeouts"), "on_error.timeouts: no failure has this code"),
+    (SHOP.replace("item: {type: string", "item: {max: 5"), "item.max: JSON Schema has no such"),
+    (SHOP.replace("item: {type: string", "item: {required: no"), "required: must be true or false"),
+    (
+        "base_url: http://a\nquery: {version: 2.10}",
+        "query.version: must be text, so put it in quotes",
+    ),
     ("tools: !!python/name:os.getcwd", "line 1"),
     ("a: " + "[" * 100, "nested more than"),
     ("a: " + "[" * 10**5, " nest"),
@@ -87,12 +99,34 @@ def test_a_mistake_names_the_file_and_the_field(tmp_path, text, message):
         ("shop.yaml", {"options": {"retries": 2}}, "options maps tool names"),
         ("shop.yaml", {"options": {"*": {"isolated": True}}}, "isolated"),
         ("shop.yaml", {"base_url": "localhost"}, "base_url must be"),
+        ("pets.yaml", {"only": ["pets.list"]}, "There are: pets_list, "),
         ("pets.yaml", {"only": ["uploadPhoto"]}, "neither JSON nor"),
     ],
 )
 def test_a_mistake_in_the_arguments(name, options, message):
     with pytest.raises(ConfigError, match=message):
         HttpTools(FILES / name, **options)
+
+
+def test_broken_json_is_called_that(tmp_path):
+    (tmp_path / "tools.json").write_text('{\n"tools": {},\n}')
+    with pytest.raises(ConfigError, match=r"tools.json: line \d: not valid JSON"):
+        HttpTools(tmp_path / "tools.json")
+
+
+def test_keys_stay_as_they_were_written():
+    text = b"a: &a {null: &n 1.10, true: 2}\nb: {<<: *a, 1.10: *n}"
+    assert parse("", text).value["b"] == {"null": 1.1, "true": 2, "1.10": 1.1}
+
+
+def test_a_pattern_that_python_cannot_read_does_not_disable_its_tool(tmp_path):
+    parameters = {"name": {"pattern": r"^\p{L}+$"}, "code": {"pattern": "^[A-Z]+$"}}
+    tools = {"find": {"path": "/", "parameters": parameters}}
+    (tmp_path / "tools.json").write_text(json.dumps({"base_url": "http://a", "tools": tools}))
+    (find,) = HttpTools(tmp_path / "tools.json").declared()
+    assert find.validate({"name": "Zoë", "code": "NO"})
+    with pytest.raises(ValueError, match="code: 'no' does not match"):
+        find.validate({"name": "Zoë", "code": "no"})
 
 
 def places(data):

@@ -2,7 +2,10 @@ import asyncio
 import dataclasses
 import json
 import random
+import sys
+import threading
 from collections import Counter
+from collections.abc import Iterable
 
 import pytest
 
@@ -322,3 +325,52 @@ async def test_a_fifth_of_attempts_failing_over_a_thousand_tasks():
     assert len(faults) == 6 and faults.total() > 200
     assert sum(each.ok for each in seen) >= 990
     assert all(each.value == n * n for n, each in enumerate(seen) if each.ok)
+
+
+def lazily(item: str):
+    return map(str.upper, item)
+
+
+def as_iterable(item: str) -> Iterable[str]:
+    return list(item.upper())
+
+
+async def nested(item: str):
+    return {"letters": (each for each in item.upper())}
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [(lazily, ["A", "B"]), (as_iterable, ["A", "B"]), (nested, {"letters": ["A", "B"]})],
+)
+async def test_checking_a_result_does_not_use_it_up(function, expected):
+    box = Toolbox([tool(function, cache=60)])
+    for _ in range(2):
+        assert (await call(box, function.__name__, item="ab")).value == expected
+
+
+async def test_a_check_that_hangs_is_bounded_by_the_timeout():
+    released = threading.Event()
+    for check in (lambda _: asyncio.Event().wait(), lambda _: released.wait()):
+        assert (await call_once(scripted("t", 1, check=check, timeout=0.05))).code == "check_failed"
+    released.set()
+
+
+async def test_a_check_that_exits_fails_only_its_tool():
+    assert (await call_once(scripted("t", 1, check=sys.exit))).code == "check_failed"
+    assert (await call_once(scripted("t", 1, health=sys.exit))).code == "unhealthy"
+
+
+async def test_a_functions_own_timeout_is_not_reported_as_the_contracts():
+    seen = await call_once(scripted("t", TimeoutError()))
+    assert (seen.code, seen.cause) == ("timeout", "TimeoutError")
+
+
+def test_a_method_must_be_bound():
+    class Shop:
+        def refund(self, order: str) -> str:
+            return order
+
+    assert list(tool(Shop().refund).input_schema["properties"]) == ["order"]
+    with pytest.raises(ConfigError, match="it is a method"):
+        tool(Shop.refund)

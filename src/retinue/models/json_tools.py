@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import replace
-from typing import Any
 
+from retinue.models import near_json
 from retinue.models.memo import by_identity
 from retinue.models.schemas import rewrite
+from retinue.models.wires.base import arguments_text
 from retinue.protocol.chat import (
     Answer,
     JsonSchema,
@@ -27,6 +29,7 @@ You can use these tools:
 
 Reply in JSON. To use a tool, write {{"next": {{"tool": "...", "arguments": {{...}}}}}}.
 When you know the answer, write {{"next": {{"answer": {answer}}}}}."""
+_STEP_OPENING = re.compile(r"""\{\s*["']next["']\s*:\s*\{""")
 _AFTER_TASK = "Start with a tool, if one can help."
 _AFTER_RESULT = "Now answer the question from this result, or use another tool."
 
@@ -65,17 +68,33 @@ def read(answer: Answer, prompt: Prompt) -> Answer:
     """The answer to a translated prompt, as a model with native tools would have given it."""
     if answer.finish != "stop":
         return answer
-    step = _parse(answer.text)
-    if isinstance(step, dict):
-        step = step.get("next", step)
-    if isinstance(step, dict) and isinstance(step.get("tool"), str):
-        arguments = _dump(step.get("arguments", {}))
-        call = ToolCall(f"call_{len(prompt.turns)}", step["tool"], arguments)
+    try:
+        written = near_json.loads(answer.text)
+    except ValueError:
+        # A step that does not reach its end is no answer, whatever the server says.
+        return replace(answer, finish="length") if _STEP_OPENING.search(answer.text) else answer
+    step = written.get("next", written) if isinstance(written, dict) else None
+    if not isinstance(step, dict) or (step is written and not _is_bare_step(step, answer, prompt)):
+        return answer
+    if isinstance(step.get("tool"), str):
+        call = ToolCall(
+            f"call_{len(prompt.turns)}", step["tool"], arguments_text(step.get("arguments"))
+        )
         return Answer(tool_calls=(call,), usage=answer.usage)
-    if isinstance(step, dict) and "answer" in step:
+    if "answer" in step:
         value = step["answer"]
         return Answer(value if isinstance(value, str) else _dump(value), usage=answer.usage)
     return answer
+
+
+def _is_bare_step(step: JsonSchema, answer: Answer, prompt: Prompt) -> bool:
+    """Whether JSON with no "next" is a step, and not the answer itself or a quotation in it."""
+    own_fields = (prompt.schema or {}).get("properties", {})
+    return (
+        step.keys() in ({"answer"}, {"tool"}, {"tool", "arguments"})
+        and step.keys().isdisjoint(own_fields)
+        and answer.text.lstrip().startswith(("{", "```"))
+    )
 
 
 @by_identity
@@ -130,15 +149,6 @@ def _as_written(answer: Answer, *, typed: bool) -> str:
         f'{{"next": {{"tool": {_dump(call.name)}, "arguments": {call.arguments}}}}}'
         for call in answer.tool_calls
     )
-
-
-def _parse(text: str) -> Any:
-    import json_repair  # for servers that ignore the schema
-
-    try:
-        return json_repair.loads(text)
-    except (ValueError, RecursionError):
-        return None
 
 
 def _dump(value: object) -> str:

@@ -104,8 +104,12 @@ class Model:
         name = self.name
         if not (isinstance(name, str) and name.isprintable() and split_name(name)[1].strip()):
             raise ConfigError(f"A model needs a name such as 'openai:gpt-5-mini', not {name!r}.")
+        if name != name.strip():
+            raise ConfigError(f"The model's name {name!r} starts or ends with a space.")
         if self.base_url is not None:
             check_url("Model.base_url", self.base_url)
+            if self.identity.endswith(path := self._wire.path):
+                raise ConfigError(f"Leave {path} out of Model.base_url. It is added to it.")
         elif split_name(name)[0] is COMPATIBLE:
             prefixes = ", ".join(f"{prefix}:" for prefix in PROVIDERS)
             raise ConfigError(

@@ -13,6 +13,9 @@ _RESERVED_BECAUSE = {
     "the output cap comes from Limits(output_tokens=...)": """
         max_tokens max_completion_tokens max_output_tokens max_new_tokens n_predict num_predict
     """,
+    "it is an argument of a provider's SDK, and would be sent in the request's body": """
+        api_key base_url extra_headers extra_query
+    """,
     "Retinue writes that part of the request": """
         model messages input instructions system tools functions tool_choice function_call
         response_format text.format output_config.format output_format stream stream_options

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-import inspect
 import json
 import random
 import time
@@ -12,6 +11,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 from retinue.models.breaker import CircuitOpen
@@ -21,7 +21,7 @@ from retinue.tools.failures import Failure, as_failure
 from retinue.tools.observation import Observation
 from retinue.tools.rules import OnError
 from retinue.tools.state import ToolStates
-from retinue.tools.tool import Tool
+from retinue.tools.tool import Tool, call_within
 
 FIRST_BACKOFF_SECONDS = 0.2
 _MAX_BACKOFF_SECONDS = 5.0
@@ -140,7 +140,7 @@ class Call:
             raise as_failure(error, repeatable=self._tool.repeatable) from error
 
     async def _run(self, context: object) -> Any:
-        tool = self._tool
+        tool, started = self._tool, time.monotonic()
         try:
             # Validated afresh, because an earlier attempt may have changed its arguments in place.
             return await tool.invoke(tool.validate(self._arguments), context, timeout=tool.timeout)
@@ -148,21 +148,24 @@ class Call:
             raise
         except (Exception, SystemExit, KeyboardInterrupt) as error:
             cause = error
-            if isinstance(error, TimeoutError) and not error.args:
+            # The function may have had a shorter timeout of its own.
+            ran_out = time.monotonic() - started > 0.9 * tool.timeout
+            if isinstance(error, TimeoutError) and not error.args and ran_out:
                 cause = TimeoutError(f"no answer within {tool.timeout:g} s")
             raise as_failure(cause, repeatable=tool.repeatable) from error
 
     async def _accept(self, value: Any) -> Any:
         """The schema, then the user's rules. A refused result's side effect has still happened."""
-        code = "invalid_result"
+        tool, code = self._tool, "invalid_result"
         try:
-            value = self._tool.signature.result(value)
-            if self._tool.check is not None:
-                code = "check_failed"
-                verdict = self._tool.check(value)
-                if not (verdict := await verdict if inspect.isawaitable(verdict) else verdict):
+            value = tool.signature.result(value)
+            if tool.check is not None:
+                code, check = "check_failed", partial(tool.check, value)
+                if not (
+                    verdict := await call_within(tool.timeout, check, self._state.check_threads)
+                ):
                     raise ValueError(f"its check returned {verdict!r}")
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             reason = f"its result was refused: {_reason(error)}"
             raise Failure(reason, code=code, retryable=True, in_doubt=True) from error
         return value
@@ -242,5 +245,5 @@ def _is_outage(error: Exception) -> bool:
     return isinstance(error, Failure) and error.retryable and error.code != "check_failed"
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: BaseException) -> str:
     return str(as_failure(error)).removeprefix("ValueError: ")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -85,5 +86,5 @@ class Selection:
     def require_known(self, names: Collection[str]) -> None:
         for name in (*(self.only or ()), *self.options.keys() - {"*"}):
             if name not in names:
-                some = ", ".join(list(names)[:20])
+                some = ", ".join(difflib.get_close_matches(str(name), names, n=20, cutoff=0))
                 raise ConfigError(f"there is no tool named {name!r}. There are: {some}.")

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType, SimpleNamespace
 from typing import Annotated, Any, NotRequired, get_type_hints
@@ -14,7 +16,7 @@ from weakref import WeakKeyDictionary
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
 from retinue.protocol.chat import JsonSchema
@@ -51,6 +53,8 @@ class PythonSignature(Signature):
         for name, parameter in inspect.signature(function).parameters.items():
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise ConfigError(f"a model passes arguments by name, and cannot fill {name!r}")
+            if name == "self" and name not in hints:
+                raise ConfigError("it is a method, so pass one that is bound: tool(shop.refund)")
             if is_injected(hints.get(name)):
                 self.injected += (name,)
             else:
@@ -73,8 +77,10 @@ class PythonSignature(Signature):
         except ValidationError as error:
             raise ValueError(_explain(error)) from None
         # A result must be storable. This also finds a model that was changed after it was built.
-        output.dump_json(value, warnings="error")
-        return value
+        written = output.dump_json(value, warnings="error")
+        # Writing uses up an iterator, which is what pydantic makes of any `Iterable`.
+        is_used_up = output.dump_json(value).count(b"[]") > written.count(b"[]")
+        return from_json(written) if is_used_up else value
 
     def _adapters(self) -> tuple[TypeAdapter[Any], TypeAdapter[Any]]:
         if self not in _ADAPTERS:
@@ -155,14 +161,27 @@ def _require_match(value: Any, schema: JsonSchema) -> None:
     from jsonschema.validators import validator_for
     from referencing import Registry
 
+    dialect = _lenient_on_patterns(validator_for(schema, Draft202012Validator))
     # With an empty registry, a $ref to another host is an error instead of a download.
-    validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
+    validator = dialect(schema, registry=Registry())
     try:
         problems = _summarise((e.absolute_path, e.message) for e in validator.iter_errors(value))
     except Exception as error:
         raise ValueError(f"the schema cannot be applied: {describe(error)}") from None
     if problems:
         raise ValueError(problems)
+
+
+@functools.cache
+def _lenient_on_patterns(dialect: Any) -> Any:
+    """A pattern that only JavaScript reads, such as `\\p{L}`, is left to the service to enforce."""
+    from jsonschema.validators import extend
+
+    def pattern(*arguments: Any) -> Iterator[Any]:
+        with suppress(re.error):
+            yield from dialect.VALIDATORS["pattern"](*arguments)
+
+    return extend(dialect, {"pattern": pattern})  # type: ignore[no-untyped-call]
 
 
 def _explain(error: ValidationError) -> str:

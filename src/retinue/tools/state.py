@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from retinue.models.breaker import Circuit
 from retinue.tools.failures import as_failure
 from retinue.tools.threads import Threads
-from retinue.tools.tool import Tool, call_within
+from retinue.tools.tool import THREADS_PER_TOOL, Tool, call_within
 
 MAX_RESULTS = 1024
 HEALTHY_SECONDS = 10.0
@@ -35,6 +35,7 @@ class ToolState:
     def __init__(self, tool: Tool) -> None:
         self.circuit = Circuit(tool.breaker) if tool.breaker else None
         self.health = _Health(tool)
+        self.check_threads = Threads(THREADS_PER_TOOL)
         self._price = tool.price
         self._keeps_results = bool(tool.cache) or any(r.kind == "last_good" for r in tool.rules)
         self._results: OrderedDict[str, tuple[float, Any]] = OrderedDict()
@@ -115,7 +116,7 @@ class _Health:
         try:
             passed = await call_within(self._timeout, self._check, self._threads)
             self._problem = "" if passed else f"its health check returned {passed!r}"
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._problem = f"its health check failed: {as_failure(error)}"
         now = time.monotonic()
         # A check that fails slowly is repeated less often, because a task waits for it.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import UnionType
@@ -197,7 +197,10 @@ class Tool(Generic[P, R]):
         call = partial(function, **arguments, **dict.fromkeys(self.signature.injected, context))
         if self not in _THREADS:
             _THREADS[self] = Threads(THREADS_PER_TOOL)
-        return await call_within(timeout, call, _THREADS[self])
+        result = await call_within(timeout, call, _THREADS[self])
+        if isinstance(result, Iterator):  # its work is yet to be done, and it can be read only once
+            return await _THREADS[self].run_within(timeout, partial(list, result))
+        return result
 
 
 @overload
@@ -224,6 +227,8 @@ def _signature_of(function: Callable[..., Any]) -> Signature:
         raise ConfigError("a tool returns its result, and cannot yield it.")
     try:
         return PythonSignature(function, _is_injected)
+    except ConfigError as error:
+        raise ConfigError(f"{error}.") from None
     except Exception as error:
         cause = re.split(r"\. |\n", describe(error))[0]
         raise ConfigError(f"its signature has no JSON schema: {cause}.") from None

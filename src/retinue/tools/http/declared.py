@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from functools import partial
 from typing import Any, cast
 
 from retinue.models.breaker import Breaker
+from retinue.protocol.chat import JsonSchema
 from retinue.tools.http.catalog import Operation, ToolNamed
 from retinue.tools.http.document import Node
 from retinue.tools.http.endpoint import (
@@ -26,6 +28,16 @@ _TOOL_FIELDS = (
     *("breaker", "health", "effect", "on_error"),
 )
 _BARE_RULES = ("last_good", "skip", "revise", "abort", "hand_over")
+_CODES = (
+    *("timeout", "connection", "unreachable", "error", "invalid_result", "check_failed"),
+    *("breaker_open", "unhealthy", "switched_off", "forbidden_host", "too_large", "*"),
+)
+_STATUS_CODE = re.compile(r"http_[1-5]([0-9][0-9]|xx)")
+# The keywords of JSON Schema that a validator has no function of its own for.
+_OTHER_KEYWORDS = (
+    *("title", "description", "default", "example", "examples", "deprecated", "$comment"),
+    *("then", "else", "minContains", "maxContains", "contentEncoding", "contentMediaType"),
+)
 _PLACES = ("path", "query", "header", "body")
 
 
@@ -83,9 +95,21 @@ def _parameter(name: str, node: Node, usual_place: str) -> Parameter:
     required = schema.pop("required") if isinstance(schema.get("required"), bool) else True
     if place == "path" and not required and not has_default:
         node["required"].fail("a path parameter is required, unless it has a default.")
+    _require_known_keywords(node, schema)
     node.require_schema(schema)
     with node.blamed():
         return Parameter(name, place, schema, required and not has_default, has_default)
+
+
+def _require_known_keywords(node: Node, schema: JsonSchema) -> None:
+    """JSON Schema ignores a word that it does not know, so `max: 5` would limit nothing."""
+    from jsonschema import Draft202012Validator
+
+    if isinstance(schema.get("required"), str):
+        node["required"].fail("must be true or false.")
+    for key in schema:
+        if key not in (*Draft202012Validator.VALIDATORS, *_OTHER_KEYWORDS):
+            node[key].fail("JSON Schema has no such keyword.")
 
 
 def _options(node: Node, tool_named: ToolNamed) -> ToolOptions:
@@ -99,6 +123,10 @@ def _options(node: Node, tool_named: ToolNamed) -> ToolOptions:
             options["breaker"] = Breaker(**{key: each.value for key, each in fields.items()})
     if node["effect"]:
         options["effect"] = _effect(node["effect"], tool_named)
+    for code, rules in node["on_error"].fields().items():
+        if code not in _CODES and not _STATUS_CODE.fullmatch(code):
+            known = ", ".join(("http_404, http_5xx and the like", *_CODES))
+            rules.fail(f"no failure has this code. There are: {known}.")
     options["on_error"] = {
         code: [_rule(each, tool_named) for each in _listed(rules)]
         for code, rules in node["on_error"].fields().items()
@@ -109,6 +137,8 @@ def _options(node: Node, tool_named: ToolNamed) -> ToolOptions:
 def _effect(node: Node, tool_named: ToolNamed) -> Effect | None:
     if isinstance(node.value, bool):
         return Effect() if node.value else None
+    if not isinstance(node.value, dict):
+        node.fail("must be true, false or a mapping.")
     node.fields(("repeatable", "undo"))
     undo = tool_named(node["undo"]) if node["undo"] else None
     return Effect(node["repeatable"].get(bool, False), undo)

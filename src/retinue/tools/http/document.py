@@ -21,6 +21,12 @@ MAX_VALUES = 1_000_000
 
 _TAG = "tag:yaml.org,2002:"
 _KINDS = {dict: "a mapping", list: "a list", str: "text", bool: "true or false"}
+_SLIPS = {
+    r"^```": "remove the Markdown code fence",
+    r"^ *\t\s*[\w-]+(:| )": "indent with spaces, not tabs",
+    r"^\s*\xa0|:\xa0": "it has a no-break space where a plain one belongs",
+    r"^\s*\*\s*:": 'put the * in quotes, as in "*"',
+}
 
 
 class _Loader(yaml.CSafeLoader):
@@ -34,7 +40,14 @@ class _Loader(yaml.CSafeLoader):
     }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+        """A key is text, as it was written: `200`, `1.10` and `null` too."""
+        self.flatten_mapping(node)
+        node.value = [(_as_text(key), value) for key, value in node.value]
+        return super().construct_mapping(node, deep)
+
+
+def _as_text(node: yaml.Node) -> yaml.Node:
+    return yaml.ScalarNode(f"{_TAG}str", node.value) if isinstance(node, yaml.ScalarNode) else node
 
 
 for _kind, _pattern in {
@@ -48,6 +61,8 @@ for _kind, _pattern in {
 
 
 def parse(name: str, content: bytes) -> Node:
+    if not content.strip():
+        raise ConfigError("it is empty.")
     try:
         if name.lower().endswith(".json"):
             data = json.loads(content, object_pairs_hook=_without_repeats)
@@ -56,7 +71,11 @@ def parse(name: str, content: bytes) -> Node:
             data = yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"line {line}: {error.problem}.") from None
+        problem = " ".join(filter(None, (error.context, error.problem)))
+        raise ConfigError(f"line {line}: {_slip(content, line) or problem}.") from None
+    except json.JSONDecodeError as error:
+        problem = _slip(content, error.lineno) or f"not valid JSON: {error.msg}"
+        raise ConfigError(f"line {error.lineno}: {problem}.") from None
     except (yaml.reader.ReaderError, UnicodeError):
         raise ConfigError("it is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:
@@ -69,6 +88,12 @@ def parse(name: str, content: bytes) -> Node:
         raise ConfigError("it is empty.")
     _check_extent(data)
     return Node(data)
+
+
+def _slip(content: bytes, line: int) -> str:
+    """Names what the parsers call only a wrong character, and an editor may not show."""
+    text = b"".join(content.splitlines()[line - 1 : line]).decode("utf-8-sig", "replace")
+    return next((slip for pattern, slip in _SLIPS.items() if re.search(pattern, text)), "")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -142,7 +167,9 @@ class Node:
         if self.value is None and default is not None:
             return default
         if not isinstance(self.value, kind):
-            self.fail(f"must be {_KINDS[kind]}{'' if self else ', but is missing'}.")
+            needs_quotes = kind is str and isinstance(self.value, int | float)
+            hint = ", so put it in quotes" if needs_quotes else "" if self else ", but is missing"
+            self.fail(f"must be {_KINDS[kind]}{hint}.")
         return self.value
 
     def fields(self, allowed: Collection[str] | None = None) -> dict[str, Node]:

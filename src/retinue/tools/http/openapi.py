@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+from collections.abc import Iterator
 
 from retinue.protocol.chat import JsonSchema
 from retinue.protocol.errors import clip
@@ -38,28 +39,37 @@ def read(root: Node, overrides: Service, selection: Selection) -> dict[str, Oper
         root["openapi"].fail("only OpenAPI 3 is read. Convert the file first.")
     inputs, outputs = Schemas(root, absent="readOnly"), Schemas(root, absent="writeOnly")
     operations: dict[str, Operation] = {}
+    for name, item, node, method, path in _listed(root):
+        if name in operations:
+            node["operationId"].fail(f"another operation is also named {name!r}.")
+        if not selection.offers(name):
+            continue
+        try:
+            endpoint = _endpoint(inputs, outputs, item, node, method, path, overrides)
+        except _Unsupported as error:
+            if selection.only is not None:
+                node.fail(f"{error}.")
+            logger.warning("Leaving out the OpenAPI operation %s: %s.", name, error)
+        else:
+            operations[name] = _operation(node, endpoint)
+    if not operations and selection.only is None:
+        root["paths"].fail("has no operation that can be a tool.")
+    return operations
+
+
+def names(root: Node) -> list[str]:
+    """Those of all operations, read or not."""
+    return [name for name, *_ in _listed(root)]
+
+
+def _listed(root: Node) -> Iterator[tuple[str, Node, Node, str, str]]:
     for path, item in root["paths"].fields().items():
         if path.startswith("x-"):
             continue
         for method, node in (item := follow(root, item)).fields().items():
-            if method.upper() not in METHODS:
-                continue
-            name = portable_name(node["operationId"].get(str, "")) or portable_name(method + path)
-            if name in operations:
-                node["operationId"].fail(f"another operation is also named {name!r}.")
-            if not selection.offers(name):
-                continue
-            try:
-                endpoint = _endpoint(inputs, outputs, item, node, method.upper(), path, overrides)
-            except _Unsupported as error:
-                if selection.only is not None:
-                    node.fail(f"{error}.")
-                logger.warning("Leaving out the OpenAPI operation %s: %s.", name, error)
-            else:
-                operations[name] = _operation(node, endpoint)
-    if not operations and selection.only is None:
-        root["paths"].fail("has no operation that can be a tool.")
-    return operations
+            if method.upper() in METHODS:
+                name = portable_name(node["operationId"].get(str, ""))
+                yield name or portable_name(method + path), item, node, method.upper(), path
 
 
 def _operation(node: Node, endpoint: Endpoint) -> Operation:

@@ -78,18 +78,20 @@ class HttpTools(ToolSource):
         from retinue.tools.http.document import parse
 
         tools: dict[str, Tool] = {}
+        unread: list[str] = []
         for file, content in contents.items():
             with in_file(file):
                 root = parse(file, content)
                 if root["openapi"] or root["swagger"]:
                     operations = openapi.read(root, self._overrides, self._selection)
+                    unread += (name for name in openapi.names(root) if name not in operations)
                 else:
                     operations = declared.read(root, self._overrides)
                 for name in operations.keys() & tools.keys():
                     operations[name].node.fail(f"another file also declares {name!r}.")
                 tools |= Catalog(operations, self._selection, sender).tools()
         with in_file(self.path):
-            self._selection.require_known(tools)
+            self._selection.require_known([*tools, *unread])
         return tuple(tool for name, tool in tools.items() if self._selection.offers(name))
 
 
