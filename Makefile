@@ -24,7 +24,7 @@ demo: $(INSTALLED)
 	$(BIN)/python -m scripts.demo $(ARGS)
 
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+	$(BIN)/python -m benchmarks.speed --write $(ARGS)
 
 # Needs pip alone, so it still works when the old pins contradict pyproject.toml.
 constraints: | $(BIN)/pip

@@ -1,4 +1,4 @@
-"""A support team with memory: orders in SQLite, policies in Chroma, and refunds that need approval.
+"""A support team: orders in SQLite, policies in Chroma, and a refund plan that needs approval.
 
 pip install 'retinue[memory]'
 retinue memory add policies examples/policies
@@ -23,7 +23,9 @@ from retinue import (
     Limits,
     Memory,
     Model,
+    Planner,
     Role,
+    Template,
     ToolError,
     role,
     tool,
@@ -106,17 +108,32 @@ adviser = Role(
 cashier = Role(
     "cashier",
     model=MODEL,
-    instructions="Refund the order if our policies allow it, and tell the customer what you did.",
+    instructions="You handle refunds.",
     tools=[find_order, refund],
     deps=orders,
-    memory=Memory(conversation=True, knowledge=policies),
+    memory=Memory(conversation=True),
 )
 
+# Money moves only along this plan. The model's part is to say which order is meant.
+number, delivered = {"number": "${number}"}, {"order.state": "delivered"}
+refund_plan = Template(
+    "refund",
+    description="Refunds an order.",
+    variables={"number": int},
+    steps=[
+        {"id": "order", "tool": find_order, "arguments": number},
+        {"id": "pay", "when": delivered, "tool": refund, "arguments": number},
+        {"id": "decline", "unless": delivered, "value": "Order ${number} is ${order.state}."},
+    ],
+    result="${pay|decline}",
+)
+refunds = Planner(cashier, templates=[refund_plan], name="refunds")
 
-@role(name="desk", uses=[triage, adviser, cashier], limits=Limits(steps=2), expect=Expect(calls=2))
+
+@role(name="desk", uses=[triage, adviser, refunds], limits=Limits(steps=2), expect=Expect(calls=2))
 async def team(message: str, ctx: Context) -> str:
     kind = await ctx.run(triage, message)
-    return await ctx.run(cashier if kind == "refund" else adviser, message)
+    return await ctx.run(refunds if kind == "refund" else adviser, message)
 
 
 SAMPLE = "The kettle in order 12345 arrived broken. Can I have my money back?"

@@ -30,7 +30,7 @@ def test_a_refund_waits_for_approval_and_is_remembered(example, script):
     models = {
         "triage": script(*({"answer": kind} for kind in ("question", "refund", "question"))),
         "adviser": script("I am sorry.", call_tool("find_order", number=20001), "No such order."),
-        "cashier": script(call_tool("refund", number=12345), "Refunded."),
+        "cashier": script({"choice": {"template": "refund", "variables": {"number": 12345}}}),
     }
     with Runtime(None, ":memory:", models) as runtime:
         example["policies"].add({file.name: file.read_text() for file in files}, runtime=runtime)
@@ -40,7 +40,7 @@ def test_a_refund_waits_for_approval_and_is_remembered(example, script):
         run = team.run("Please refund it.", runtime=runtime, **CHAT)
         assert "12345" in models["cashier"].prompts[0].turns[0].text
         assert (run.status, state_of(example, 12345)) == ("waiting", "delivered")
-        assert team.approve(run.id, runtime=runtime).status == "completed"
+        assert team.approve(run.id, runtime=runtime).output == "Order 12345 was refunded: 49 EUR."
         assert state_of(example, 12345) == "refunded"
 
         team.run("Where is order 20001?", runtime=runtime, user="c1", conversation="tuesday")
