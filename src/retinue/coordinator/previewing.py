@@ -29,6 +29,7 @@ from retinue.cost.preview import (
 )
 from retinue.memory.scope import Scope
 from retinue.protocol.chat import Usage
+from retinue.protocol.errors import ConfigError
 from retinue.roles.forms import Duty
 from retinue.roles.role import Member, Role
 from retinue.roles.team import Team
