@@ -64,7 +64,7 @@ def test_previews_are_held_against_what_the_runs_cost(runtime, model, provider):
 
 
 def test_a_callers_mistake_is_not_held_against_a_tool(runtime):
-    calls = [call_tool("lookup", word=word) for word in ("a", "down", 7, "b")]
+    calls = [call_tool("lookup", word=word) for word in ("a", "down", "b", 7)]
     scripted("asker", [*calls, call_tool("madeup"), "done"], tools=[lookup]).run(
         "", runtime=runtime
     )

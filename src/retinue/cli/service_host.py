@@ -24,8 +24,8 @@ from retinue.service.addresses import is_loopback
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-CONNECTION_GRACE = 1
-"""An event stream never ends by itself, and its client can reconnect."""
+CONNECTION_GRACE = 5
+"""For answers that are being sent when the server is told to stop."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +123,11 @@ def _run(app: FastAPI, listener: socket.socket, name: str) -> None:
             if self.started:
                 host, port = listener.getsockname()[:2]
                 say(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}")
+
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            if station := app.state.station:
+                await station.call(station.desk.scheduler.dismiss)
+            await super().shutdown(sockets)
 
     config = uvicorn.Config(
         app,

@@ -237,7 +237,7 @@ class _Guest:
         self._visit = Visit(ticket, Board(journal, self._codec), guard, self)
         self._known_to_driver: set[str] = set()
         self._residents: set[Resident] = set()
-        self._working: dict[str, asyncio.Task[None]] = {}
+        self._working: dict[str, tuple[Task, asyncio.Task[None]]] = {}
         self._results: dict[str, Message] = {}
 
     def take(self, resident: Resident, assignment: Assignment) -> None:
@@ -249,12 +249,15 @@ class _Guest:
                 self._residents.add(resident)
                 self._codec.types |= resident.classes
                 self._known_to_driver |= resident.classes.keys()
-            work = self._host.spawn(self._work(Task(resident, self._visit, assignment)))
-            work.add_done_callback(partial(self._if_never_started, assignment.message))
-            self._working[id] = work
+            task = Task(resident, self._visit, assignment)
+            work = self._host.spawn(self._work(task))
+            work.add_done_callback(partial(self._if_never_started, task))
+            self._working[id] = task, work
 
     def cancel(self, message_id: str) -> None:
-        if work := self._working.get(message_id):
+        if message_id in self._working:
+            task, work = self._working[message_id]
+            task.is_cancelled = True
             work.cancel()
 
     def learn(self, classes: dict[str, Parcel]) -> None:
@@ -262,8 +265,8 @@ class _Guest:
         learn_classes(self._codec, classes)
 
     def close(self) -> None:
-        for work in self._working.values():
-            work.cancel()
+        for message_id in self._working:
+            self.cancel(message_id)
         self._visit.guard.close()
 
     def emit(self, event: Event) -> None:
@@ -289,9 +292,10 @@ class _Guest:
         items = task.duty.size if isinstance(task.duty, Pack) else 1
         self._host.send(Replied(self._run, reply, task.tally.summary(items)))
 
-    def _if_never_started(self, message: Message, work: asyncio.Task[None]) -> None:
+    def _if_never_started(self, task: Task, work: asyncio.Task[None]) -> None:
         """Every message gets a reply, even if its task was cancelled before its first line."""
-        if self._working.get(message.id) is work:
+        message = task.message
+        if self._working.get(message.id) == (task, work):
             del self._working[message.id]
             error = None if work.cancelled() else work.exception()
             cancelled = Stop(Cause.CANCELLED, f"{message.recipient} was cancelled.")

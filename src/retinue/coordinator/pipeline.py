@@ -78,7 +78,8 @@ class Pipeline(Topology[OutputT]):
         total = Estimate(result=size)
         while position < len(self.stages):
             together, backlogs = self._overlapping(position), []
-            for stage in together or [self.stages[position]]:
+            stages: list[Team] = [*together] or [self.stages[position]]
+            for stage in stages:
                 later = self._after(position, estimator, outlook)
                 here = replace(outlook.after(total), later=later)
                 own = estimator.estimate(stage, total.result, here)

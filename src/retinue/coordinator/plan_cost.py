@@ -162,8 +162,9 @@ class PlanCost:
         return replace(total, ceiling=ceiling, result=result)
 
     def _template(self, template: Template) -> Estimate:
-        """A step on a branch is expected half of the time."""
-        plan, picked = template._plan, self._plan.result
+        """Until there is history, a step on a branch is expected half of the time."""
+        plan, picked, shapes = template._plan, self._plan.result, self._shapes
+        uses = mean(shapes(f"template {template.name}")) if shapes else 0
         defaults = len(Value(template._schema).text.encode())
         most = _MOST_ESCAPED * (picked.ceiling + defaults)
         variable = Size(mean(picked.likely) / (len(plan.variables) + 1), ceiling=most)
@@ -178,6 +179,8 @@ class PlanCost:
             sizes[str(id)] = one.result
             on_branch = 0.5 if "when" in subtask or "unless" in subtask else 1
             chances[id] = min([on_branch, *(chances[other] for other in needed)])
+            if shapes and uses:
+                chances[id] = min(mean(shapes(f"template {template.name} step {id}")) / uses, 1)
             work.append(replace(one.times(chances[id], most=1), samples=one.samples * chances[id]))
             ends[id] = max((ends[other] for other in needed), default=0) + work[-1].expected.seconds
             shown = self._excerpt if "tool" in subtask else math.inf

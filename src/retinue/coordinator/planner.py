@@ -43,6 +43,10 @@ class _Round:
     failures: dict[int, str]
     stand_ins: dict[int, str] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, run: PlanRun) -> _Round:
+        return cls(*cast(Any, (run.results, run.failures, run.stand_ins)))
+
 
 class Planner(Topology[OutputT]):
     """The lead writes a plan of calls to its tools and tasks for `workers`, or picks a template.
@@ -163,11 +167,12 @@ class Planner(Topology[OutputT]):
         has_called = False
         for number in range(1, self.max_rounds + 1):
             own = step.child(number)
-            done = await own.recall("round", _Round)
-            if done is None:
+            if recalled := await own.recall("round", _Round):
+                done = recalled
+            else:
                 run = PlanRun(self, own, ref, reply, plan, results, shape)
                 await self._run(run, step, plan)
-                done = _Round(*cast(Any, (run.results, run.failures, run.stand_ins)))
+                done = _Round.of(run)
                 await own.remember("round", done)
             results |= done.results
             calls = {cast(int, s["id"]): call_digest(s) for s in plan.subtasks if "tool" in s}
@@ -204,8 +209,9 @@ class Planner(Topology[OutputT]):
         run = PlanRun(self, own, ref, reply, plan, {}, shape)
         await self._run(run, step, plan)
         shape[f"template {plan.template}"] = 1
+        shape |= {f"template {plan.template} step {id}": 1 for id in run.results}
         if plan.result is None:
-            done = _Round(*cast(Any, (run.results, {}, run.stand_ins)))
+            done = _Round.of(run)
             choice = Value({"template": plan.template, "variables": plan.variables})
             seen = [("your plan", await own.keep("choice", choice))]
             seen += await self._report(own, plan, done)

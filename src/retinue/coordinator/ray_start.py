@@ -14,7 +14,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -64,6 +64,7 @@ class _Connection:
                     _connect(address)
                     self._address, self._finished = address, threading.Event()
                 elif self._address and address not in (LOCAL, "auto", self._address):
+                    _host_and_port(address)
                     raise ConfigError(
                         f"This process is using Ray at {self._address!r}, so cannot also use "
                         f"{address!r}. Close the other runtime first."
@@ -125,16 +126,17 @@ def _with_the_drivers_path() -> Any:
 def _check_reachable(address: str) -> None:
     """Ray itself would go on trying for minutes."""
     try:
-        parts = urlsplit(address if "//" in address else f"//{address}")
-        if not (parts.hostname and parts.port):
-            raise ValueError
-        socket.create_connection((parts.hostname, parts.port), timeout=5).close()
-    except ValueError:
-        raise ConfigError(
-            f"ray= is 'local', 'auto', None or a cluster's HOST:PORT, not {address!r}."
-        ) from None
+        socket.create_connection(_host_and_port(address), timeout=5).close()
     except OSError as error:
         raise ConfigError(f"Cannot reach Ray at {address}: {error.strerror or error}.") from None
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    with suppress(ValueError):
+        parts = urlsplit(address if "//" in address else f"//{address}")
+        if parts.hostname and parts.port:
+            return parts.hostname.encode("idna").decode(), parts.port
+    raise ConfigError(f"ray= is 'local', 'auto', None or a cluster's HOST:PORT, not {address!r}.")
 
 
 @cache

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # JSON has no infinity, so an unbounded figure is null there.
-_AS_NUMBER = PlainSerializer(lambda n: None if math.isinf(n) else float(n), when_used="json")
+_AS_NUMBER = PlainSerializer(lambda n: None if math.isinf(n) else float(n), float | None, "json")
 _FROM_NUMBER = BeforeValidator(lambda n: math.inf if n is None else n)
 Usd: TypeAlias = Annotated[Decimal, AllowInfNan(), _FROM_NUMBER, _AS_NUMBER]
 Number: TypeAlias = Annotated[float, _FROM_NUMBER, _AS_NUMBER]

@@ -17,8 +17,8 @@ _ORNAMENTS = re.compile(r"[\s'\u2019$€£¥]")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _THOUSANDS = r"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+"
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
-_DATE_ORDERS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y")
-_DATE_ORDERS += ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
+_DATE_ORDERS = ["%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y"]
+_DATE_ORDERS += ["%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y"]
 
 
 class Cell(str):

@@ -19,7 +19,7 @@ from retinue.coordinator.cast import Cast
 from retinue.coordinator.fleet import Fleet
 from retinue.coordinator.launch import Launch
 from retinue.coordinator.outline import outline
-from retinue.coordinator.records import OWNERS, RUN, Owner
+from retinue.coordinator.records import OWNERS, RUN, Owner, Start
 from retinue.coordinator.run import Run
 from retinue.coordinator.runtime import Runtime
 from retinue.coordinator.widths import VERDICTS
@@ -112,7 +112,7 @@ class _Recording(SqliteStore):
         start = replace(start, outline=outline(team), scope=Scope(start.scope.user))
         start = replace(start, rehearsal=rehearsal)
         records = [
-            Record(RUN, f"{RUN}/start", adapter_for(type(start)).dump_json(start).decode()),
+            Record(RUN, f"{RUN}/start", adapter_for(Start).dump_json(start).decode()),
             record(OWNERS, "1", Owner.after(0, None)),
         ]
         for message in messages:
@@ -195,13 +195,17 @@ def _inert(role: Member[Any], recording: _Recording, called: list[ToolUsed]) -> 
     tools = {each.name: each for each in declared_tools(role.tools)}
     for name in {each.tool for each in called if each.code != "unknown_tool"} - tools.keys():
         if isinstance(role, FunctionRole):  # a server that is not started here offered it
-            tools[name] = Tool(lambda: None, name=name)
+            tools[name] = Tool(_nothing, name=name)
     inert = copy.copy(role)
     inert.deps = inert.memory = None
     inert.tools = tuple(map(_InertTool, tools.values()))
     if isinstance(inert, FunctionRole) and role.name in recording.taken_whole:
         inert.function, inert.takes_context = as_recorded, True
     return inert
+
+
+def _nothing() -> None:
+    pass
 
 
 class _InertTool(Tool):

@@ -279,4 +279,5 @@ def _ratio(amount: float, count: int) -> float | None:
 
 def _total(costs: Sequence[Cost]) -> Cost:
     costs = [Cost(), *costs]
-    return Cost(**{name: sum(getattr(each, name) for each in costs) for name in vars(costs[0])})
+    sums: dict[str, Any] = {n: sum(getattr(each, n) for each in costs) for n in vars(costs[0])}
+    return Cost(**sums)

@@ -46,7 +46,7 @@ METRICS = {
 OF_FEEDBACK = ("satisfaction", "complaint_rate")
 
 # For each family of counts: a metric, the outcome that it counts, and the others that it is out of.
-_SHARES = {
+_SHARES: dict[str, list[tuple[str, str, tuple[str, ...]]]] = {
     "plans": [("plan_validity", "valid", ("invalid",))],
     "tool_calls": [
         ("tool_availability", "served", ("fallback", "failed")),

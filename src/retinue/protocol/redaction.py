@@ -55,7 +55,8 @@ def redact(text: str) -> str:
         (_cards, "[card]"),
         (_national_phones, "[phone]"),
     ):
-        parts, done = [], 0
+        parts: list[str] = []
+        done = 0
         for start, end in find(text):
             if start >= done:
                 parts += text[done:start], mask

@@ -25,6 +25,7 @@ from retinue.roles.task import Task
 from retinue.roles.team import Team
 from retinue.roles.tool_calls import ToolCall, handled, was_handled
 from retinue.store.base import Record
+from retinue.store.journal import adapter_for
 from retinue.tools.tool import Injected, Tool, tool
 
 T = TypeVar("T")
@@ -113,8 +114,10 @@ class Context(Injected):
     async def call(self, tool: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a tool in `uses` under its contract, and raises `ToolError` if it fails."""
         own, found = self._task, self._find(tool)
-        arguments = to_jsonable_python(_by_name(found, args, kwargs))
-        with self._counted(found.name, to_json(arguments)) as step:
+        given = _by_name(found, args, kwargs)
+        arguments = to_jsonable_python(given)
+        content = to_json(_with_sets_sorted(adapter_for(object).dump_python(given)))
+        with self._counted(found.name, content) as step:
             call = ToolCall(own, step, found, arguments, context_maker(own))
             seen = await call.observe(typed=True)
             if seen.action == "abort":
@@ -127,7 +130,10 @@ class Context(Injected):
 
     async def ask(self, question: str) -> str:
         """A person's answer. The run waits for it, and the role starts again when it has come."""
-        id = pending_id(self._step_for("ask", question.encode()))
+        step = self._step_for("ask", question.encode())
+        if self.idempotency_key:  # a tool's call keeps its answers from one round to the next
+            step = self.idempotency_key + step.removeprefix(self._step)
+        id = pending_id(step)
         decision = await self._task.ask_person(Pending(id, "question", self._task.name, question))
         if not decision.approved:
             raise ToolError(f"the person did not answer. {decision.text}".strip(), code="rejected")
@@ -151,7 +157,7 @@ class Context(Injected):
         assert running is not None
         if self._step != own.step:
             raise ConfigError("A tool cannot run teams or call tools. A function role can.")
-        if not self._is_open:
+        if own.is_cancelled or not self._is_open:
             raise asyncio.CancelledError(f"The task of {own.name} has already ended.")
         self._calls += 1
         if self._calls > (limit := own.role.limits.steps):
@@ -219,6 +225,15 @@ def _is_copy(one: object, other: Team) -> bool:
         and len(one._members) == len(other._members)
         and all(map(_is_copy, one._members, other._members))
     )
+
+
+def _with_sets_sorted(value: Any) -> Any:
+    """A set's order differs between processes, and a resumed call must keep its id."""
+    if isinstance(value, dict):
+        return {key: _with_sets_sorted(each) for key, each in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(_with_sets_sorted, value), key=to_json)
+    return list(map(_with_sets_sorted, value)) if isinstance(value, list | tuple) else value
 
 
 def _by_name(tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

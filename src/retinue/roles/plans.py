@@ -200,7 +200,9 @@ def _check_arguments(tool: Tool, arguments: dict[str, Any], known: Mapping[str, 
             return
         # The others can be checked only by name, until the results that they use exist.
         schema, unknown = tool.input_schema, arguments.keys() - ready.keys()
-        properties = {k: {} if k in unknown else v for k, v in schema.get("properties", {}).items()}
+        properties: dict[str, Any] = {
+            k: {} if k in unknown else v for k, v in schema.get("properties", {}).items()
+        }
         JsonSignature(schema | {"properties": properties}, {}).arguments(arguments | ready)
     except ValueError as error:
         raise ValueError(f"{tool.name} cannot take its arguments: {error}") from None

@@ -116,6 +116,8 @@ class Task:
         self.best_answer: list[Any] = []
         """Holds one value once there is one, since None is an answer too."""
         self.clock = Clock(self.role.limits.seconds)
+        self.is_cancelled = False
+        """Stays true even if the role's code swallows the cancellation."""
 
     def trace(self, line: str) -> None:
         self.trajectory.append(clip(line, MAX_TRAJECTORY_LINE))

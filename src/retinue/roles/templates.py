@@ -83,8 +83,9 @@ class Template:
             if len(content) > MAX_FILE_BYTES:
                 raise ConfigError(f"it is larger than {MAX_FILE_BYTES:,} bytes.")
             root = parse(str(path), content)
-            fields = {key: node.value for key, node in root.fields(_FIELDS).items() if node}
-            return cls(**{"name": Path(path).stem, "description": None} | fields)
+            fields: dict[str, Any] = {"name": Path(path).stem, "description": None}
+            fields |= {key: node.value for key, node in root.fields(_FIELDS).items() if node}
+            return cls(**fields)
         except OSError as error:
             raise ConfigError(f"{path}: {error.strerror}.") from None
         except ConfigError as error:

@@ -38,7 +38,7 @@ def make_app(
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         monitor = Monitor(service.alerts)
-        hooks = [monitor, *tracing_from_environment(), *after_run]
+        hooks: list[AfterRun] = [monitor, *tracing_from_environment(), *after_run]
         station = Station(House(service, Runtime(ray, store, models, after_run=hooks)), monitor)
         async with station.opened():
             app.state.station, app.state.runtime = station, station.house.runtime

@@ -45,12 +45,12 @@ class RunRequest(PreviewRequest):
 
 
 class Approval(_Input):
-    request: Name | None = Field(None, description="A pending request's id, if there are several.")
+    request: Name | None = Field(default=None, description="Its id, if several are pending.")
     answer: Words = ""
 
 
 class Rejection(_Input):
-    request: Name | None = Field(None, description="A pending request's id, if there are several.")
+    request: Name | None = Field(default=None, description="Its id, if several are pending.")
     reason: Words = ""
 
 

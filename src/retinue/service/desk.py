@@ -105,7 +105,8 @@ class Desk:
         while True:
             news = self.scheduler.news(run_id)
             dossier = await self.find(client, run_id)
-            if dossier.phase not in UNDER_WAY or (left := until - time.monotonic()) <= 0:
+            left = 0 if self.scheduler.has_dismissed else until - time.monotonic()
+            if dossier.phase not in UNDER_WAY or left <= 0:
                 return await self.describe(dossier)
             await wait_for(news, min(left, self.patience))
 
@@ -115,7 +116,7 @@ class Desk:
         return bodies.RunView(
             **dict(await self._summary(dossier)),
             cause=run.cause if run else None,
-            reason=dossier.closed.reason if dossier.closed else run and run.reason,
+            reason=dossier.closed.reason if dossier.closed else run.reason if run else None,
             output=run._output.data if run else None,
             pending=list(run.pending) if run else [],
             warnings=list(run.warnings) if run else [],

@@ -193,7 +193,8 @@ class Progress:
         return self.ending.status.value
 
     async def open(self, store: Store) -> Run[Any] | None:
-        return self.state and await load_run(Board(Journal(store, self.id), Codec()), self.state)
+        board = Board(Journal(store, self.id), Codec())
+        return await load_run(board, self.state) if self.state else None
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,7 @@ class Feed:
             found.append(Happening(name, data, ".".join(map(str, self._sent.values()))))
         if self.has_ended:
             found.append(Happening("run", await desk.describe(dossier)))
+        self.has_ended |= desk.scheduler.has_dismissed
         return found
 
     async def _read(self, name: str) -> list[tuple[float, str, Any]]:

@@ -179,7 +179,7 @@ class Job:
         budget = self._house.budget(self.door, dossier.accepted.limits, dossier.accepted.account)
         if state:
             choice = progress.choice
-            decision = choice and (choice.request, choice.approved, choice.text)
+            decision = (choice.request, choice.approved, choice.text) if choice else None
             begin = partial(runtime._resume, team, progress.id, decision, self, budget=budget)
         else:
             begin = self._starter(dossier, await self._payload(dossier), team, progress.id, budget)
@@ -203,7 +203,7 @@ class Job:
             payload.task,
             run_id=run_id,
             budget=budget,
-            shared=lane and lane.shared,
+            shared=lane.shared if lane else None,
             caller=payload.caller,
             user=memory_user(payload.caller),
             conversation=conversation_for(team, dossier.accepted.conversation),
@@ -253,7 +253,7 @@ class Job:
             if old is None or old.status is not Status.COMPLETED:
                 return
             if new is None or _is_verdict(new.status, new.reason, rollout.shadow_budget):
-                agrees = bool(new and await asyncio.to_thread(_agree, rollout.same, old, new))
+                agrees = await asyncio.to_thread(_agree, rollout.same, old, new) if new else False
                 with suppress(StoreError):  # it is only a sample
                     await release.add(step.number, Trial(shadow_id, agrees))
 

@@ -37,6 +37,7 @@ class Scheduler:
         self.jobs: dict[str, Job] = {}
         """By run."""
         self.is_leader = False
+        self.has_dismissed = False
         self._house = house
         self._queue = queue
         self._entries: list[Entry] = []
@@ -105,6 +106,12 @@ class Scheduler:
         for every_event in (True,) if is_event else (True, False):
             if news := self._news.pop((run_id, every_event), None):
                 news.set()
+
+    async def dismiss(self) -> None:
+        """Ends every wait and event stream, so that a server can stop. Clients can reconnect."""
+        self.has_dismissed = True
+        for news in list(self._news.values()):
+            news.set()
 
     async def _keep_ticking(self) -> None:
         while True:
