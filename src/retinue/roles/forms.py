@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import re
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import SchemaError, from_json, to_json
+from pydantic_core import SchemaError, to_json
 
+from retinue.models import near_json
 from retinue.protocol.chat import JsonSchema
 from retinue.protocol.errors import ConfigError, clip
 from retinue.protocol.status import Cause
 
 MAX_ERROR_BYTES = 600
 _SHOW = "Answer with JSON that fits this schema:\n{schema}"
-_OPENING = re.compile(r"\A\s*+(?:```\w*+\s*+)?\[|\{")
-_TOKEN = re.compile(r""""(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|["'{}\[\]]""", re.DOTALL)
-_MORE = re.compile(r"[{}]|\A\s*[,\]]")
 
 
 class InvalidAnswer(Exception):
@@ -152,34 +148,10 @@ class ConfidentForm(Form):
 
 
 def parse_json(text: str) -> Any:
-    """Mends slips such as code fences and trailing commas, but never an unfinished answer."""
     try:
-        return from_json(text, allow_inf_nan=False)
+        return near_json.loads(text)
     except ValueError as error:
-        problem = f"it is not valid JSON ({error})"
-    if closed := _closed_value(text):
-        import json_repair
-
-        with suppress(ValueError, RecursionError):
-            mended = from_json(json_repair.repair_json(closed), allow_inf_nan=False)
-            if isinstance(mended, dict if closed[0] == "{" else list):
-                return mended
-    raise InvalidAnswer(problem)
-
-
-def _closed_value(text: str) -> str | None:
-    """The one object in `text`, or the list that it opens with, if the model got to its end."""
-    if not (start := _OPENING.search(text)):
-        return None
-    depth = 0
-    for token in _TOKEN.finditer(text, start.end() - 1):
-        if token[0] in ('"', "'"):  # a string that never ends
-            return None
-        depth += (token[0] in "{[") - (token[0] in "}]")
-        if depth == 0:
-            has_more = _MORE.search(text[token.end() :])
-            return None if has_more else text[start.end() - 1 : token.end()]
-    return None
+        raise InvalidAnswer(f"it is not valid JSON ({error})") from None
 
 
 def field(data: Any, name: str, kind: type | tuple[type, ...], default: Any = ...) -> Any:
