@@ -95,6 +95,13 @@ def test_use_does_not_lengthen_a_plans_life(runtime, clock):
     assert kept(runtime) == 0
 
 
+def test_pruning_deletes_the_plans_that_have_expired(runtime, clock):
+    cashier(cache=1000).run("go", runtime=runtime, user="ann")
+    for clock.ahead, left in ((0, 1), (3000, 0)):
+        runtime.prune(86400)
+        assert kept(runtime, "ann") == left
+
+
 def test_a_shorter_lifetime_applies_to_what_is_already_kept(runtime, clock):
     cashier(cache=1000).run("go", runtime=runtime)
     clock.ahead = 950
@@ -146,6 +153,11 @@ def test_a_plan_is_kept_only_while_it_works(runtime):
     team = Shop().planner([steps, done, steps, done, done], cache=60, lead={"tools": [flaky]})
     for after in (0, 1, 0):
         assert (team.run("go", runtime=runtime).output, kept(runtime)) == ("done", after)
+
+
+def test_a_choice_that_gave_no_result_is_not_kept(runtime):
+    run = cashier(template=refund_template(result="${decline}")).run("go", runtime=runtime)
+    assert (run.status, kept(runtime)) == ("failed", 0)
 
 
 def test_the_oldest_plans_make_room(runtime, monkeypatch):

@@ -126,6 +126,29 @@ def test_a_failure_replans_only_what_remains(runtime):
     assert "repeats subtask 1, which has taken effect" in repair.turns[-1].text
 
 
+def test_an_effect_is_not_repeated_however_its_arguments_are_written(runtime):
+    first = plan(
+        call(1, "find", number=7),
+        call(2, "refund", number=7, euros="${1.euros}"),
+        call(3, "notify", [2], text="outage"),
+    )
+    again = plan(
+        call(4, "find", number=7),
+        call(5, "refund", number=7, euros="${4.euros}"),
+        call(6, "refund", number=9, euros="${4.euros}"),
+    )
+    shop = Shop(approval=True)
+    team = shop.planner([first, plan(call(4, "refund", number=7, euros=49)), again, DONE])
+    run = team.run("go", runtime=runtime)
+    while run.pending:  # so each plan is also resumed
+        run = team.approve(run.id, run.pending[0].id, runtime=runtime)
+
+    assert (run.output, validity(run)) == ("done", [True, False, True])
+    assert [each[1:] for each in shop.calls if each[0] == "refund"] == [(7, 49), (9, 49)]
+    assert statuses(run, "team:planner/plan 0.2") == {"4": "done", "5": "failed", "6": "done"}
+    assert "repeats subtask 2, which has taken effect" in asked(team.lead.model.prompts[-1])
+
+
 @pytest.mark.parametrize("ids", [(1, 2), (4, 3)], ids=["same ids", "renumbered"])
 def test_the_same_plan_twice_ends_the_loop_until_a_resume(ids, runtime):
     def steps(one, two):

@@ -12,6 +12,7 @@ from retinue.memory.conversation import CONVERSATION, Log
 from retinue.memory.facts import sweep_facts
 from retinue.memory.scope import USERS, Scope
 from retinue.protocol.errors import ConfigError
+from retinue.roles.plan_cache import sweep_plans
 from retinue.store.base import Store
 from retinue.store.journal import Journal, parse
 
@@ -38,6 +39,7 @@ async def forget_user(store: Store, librarian: Librarian, user: str) -> list[str
 async def sweep_expired(store: Store) -> None:
     for space in (await store.scan(USERS, USERS)).bodies:
         await sweep_facts(store, space)
+        await sweep_plans(store, space)
         for topic in await store.topics(space):
             if topic.startswith(CONVERSATION):
                 await Log(store, space, topic).sweep()

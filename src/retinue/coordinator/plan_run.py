@@ -20,7 +20,7 @@ from retinue.protocol.errors import BoardError, Stop, clip
 from retinue.protocol.messages import ContextRef
 from retinue.protocol.status import Cause
 from retinue.roles.planning import Calling, revisable
-from retinue.roles.plans import Id, Plan, Subtask, is_taken
+from retinue.roles.plans import Id, Plan, Subtask, call_digest, is_taken
 from retinue.roles.references import BadReference, Skipped, fill, roots
 from retinue.roles.team import Team
 from retinue.store.journal import STEPS
@@ -51,11 +51,15 @@ class PlanRun:
         plan_ref: ContextRef,
         plan: Plan,
         earlier: Mapping[int, ContextRef],
+        calls_made: Mapping[str, int],
         shape: defaultdict[str, float],
     ) -> None:
         self.results: dict[Id, ContextRef] = {}
         self.failures: dict[Id, str] = {}
         self.stand_ins: dict[Id, str] = {}
+        self.calls: dict[str, Id] = {}
+        """Each finished tool step, by its digest as it was written and as it was filled in."""
+        self._calls_made = calls_made
         self._planner = planner
         self._workers = {worker.name: worker for worker in planner.workers}
         self._step = step
@@ -186,16 +190,17 @@ class PlanRun:
         step, name = self._step.child(subtask["id"]), subtask["tool"]
         journal, began = step.board.journal, time.monotonic()
         self._shape[f"calls {name}"] += 1
+        filled = call_digest(name, (await step.board.read(arguments)).data)
+        duty = Calling(name, subtask.get("timeout"), self._calls_made.get(filled))
         try:
-            reply = await step.assign(
-                self._planner.lead, arguments, Calling(name, subtask.get("timeout"))
-            )
+            reply = await step.assign(self._planner.lead, arguments, duty)
         except Stop as stop:
             is_final = can_go_on_from(stop) and not self._plan.template
             if is_final and not await journal.get(bool, STEPS, revisable(step.id, journal.epoch)):
                 self._fatal = self._fatal or stop
             raise
         result, note = (await step.board.read(reply)).parts
+        self.calls[filled] = self.calls[call_digest(name, subtask["arguments"])] = subtask["id"]
         self._shape[f"seconds {name}"] += time.monotonic() - began
         self._shape[f"bytes {name}"] += len(result.text)
         if note.data:

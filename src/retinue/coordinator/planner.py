@@ -20,7 +20,7 @@ from retinue.protocol.status import Cause
 from retinue.roles.forms import InvalidAnswer, Output
 from retinue.roles.plan_cache import drop_plan, keep_plan
 from retinue.roles.plan_forms import TOOL_RESULT, Merging, Picking, Planning, Reviewing
-from retinue.roles.plans import InvalidPlan, Plan, call_digest
+from retinue.roles.plans import InvalidPlan, Plan
 from retinue.roles.role import Role
 from retinue.roles.team import OutputT, Team
 from retinue.roles.templates import Template
@@ -42,10 +42,11 @@ class _Round:
     results: dict[int, ContextRef]
     failures: dict[int, str]
     stand_ins: dict[int, str] = field(default_factory=dict)
+    calls: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, run: PlanRun) -> _Round:
-        return cls(*cast(Any, (run.results, run.failures, run.stand_ins)))
+        return cls(*cast(Any, (run.results, run.failures, run.stand_ins, run.calls)))
 
 
 class Planner(Topology[OutputT]):
@@ -170,14 +171,13 @@ class Planner(Topology[OutputT]):
             if recalled := await own.recall("round", _Round):
                 done = recalled
             else:
-                run = PlanRun(self, own, ref, reply, plan, results, shape)
+                run = PlanRun(self, own, ref, reply, plan, results, calls_made, shape)
                 await self._run(run, step, plan)
                 done = _Round.of(run)
                 await own.remember("round", done)
             results |= done.results
-            calls = {cast(int, s["id"]): call_digest(s) for s in plan.subtasks if "tool" in s}
-            calls_made |= {digest: id for id, digest in calls.items() if id in done.results}
-            has_called |= bool(calls)
+            calls_made |= done.calls
+            has_called |= any("tool" in each for each in plan.subtasks)
             seen.append(("your plan", reply.part(0) if plan.slot else reply))
             seen += await self._report(own, plan, done)
 
@@ -206,7 +206,7 @@ class Planner(Topology[OutputT]):
         self, step: Step, ref: ContextRef, reply: ContextRef, plan: Plan, shape: Shape
     ) -> ContextRef:
         own = step.child(1)
-        run = PlanRun(self, own, ref, reply, plan, {}, shape)
+        run = PlanRun(self, own, ref, reply, plan, {}, {}, shape)
         await self._run(run, step, plan)
         shape[f"template {plan.template}"] = 1
         shape |= {f"template {plan.template} step {id}": 1 for id in run.results}
@@ -217,14 +217,21 @@ class Planner(Topology[OutputT]):
             seen += await self._report(own, plan, done)
             review = step.child("review1", attached=(*step.attached, *seen))
             return await review.assign(self.lead, ref, self._merging)
+        try:
+            value = step.board.codec.encode(await self._answer(run, plan))
+        except Stop:
+            if plan.slot:
+                await drop_plan(step.board.journal.store, step.execution.ticket.scope, plan)
+            raise
+        return await step.board.put(result_ref(self.lead.name, step.id), value, step.id)
+
+    async def _answer(self, run: PlanRun, plan: Plan) -> Any:
         result, output = await run.result(), Output.of(self.lead.output)
         try:
-            answer = Value(result).text if output.is_text else output.validate(result)
+            return Value(result).text if output.is_text else output.validate(result)
         except InvalidAnswer as invalid:
             reason = f"The result of the template {plan.template} is no output of {self.lead.name}"
             raise Stop(Cause.INVALID_OUTPUT, f"{reason}: {invalid}.") from None
-        value = step.board.codec.encode(answer)
-        return await step.board.put(result_ref(self.lead.name, step.id), value, step.id)
 
     async def _run(self, run: PlanRun, step: Step, plan: Plan) -> None:
         """A plan is kept only once all of it has worked, and only for as long as it does."""

@@ -100,7 +100,7 @@ class Planning(Directing):
     last: str = ""
     """The digest of the plan before."""
     calls_made: tuple[tuple[str, int], ...] = ()
-    """The digest and the id of each tool step that has finished."""
+    """Each finished tool step's id, by its digest as it was written and as it was filled in."""
 
     def offering(self, tools: Sequence[Tool]) -> Self:
         return replace(self, tools=tuple((tool.name, described(tool)) for tool in tools))

@@ -30,6 +30,8 @@ from retinue.store.journal import STEPS, record
 from retinue.tools.tool import Tool
 from retinue.tools.toolbox import declared_tools
 
+_REPEATS = "repeats subtask {}, which has taken effect"
+
 
 @dataclass(frozen=True)
 class Calling(Duty):
@@ -39,6 +41,8 @@ class Calling(Duty):
 
     tool: str
     timeout: float | None
+    repeats: int | None = None
+    """The subtask of an earlier plan that made the same call."""
 
 
 def revisable(step: str, epoch: int) -> str:
@@ -53,6 +57,9 @@ async def call_tool(task: Task, duty: Calling, arguments: dict[str, Any]) -> Int
     call = ToolCall(task, f"{task.step}:call", duty.tool, arguments, context_maker(task))
     mark = record(STEPS, revisable(task.step, task.journal.epoch), True)
     tool = task.resident.toolbox.find(duty.tool)
+    if tool and tool.effect and duty.repeats is not None:  # references hid it from the plan's check
+        task.journal.note(mark)
+        raise Stop(Cause.TOOL, f"It {_REPEATS.format(duty.repeats)}.")
     try:
         async with asyncio.timeout(duty.timeout):
             seen = await call.observe(typed=True)
@@ -145,10 +152,9 @@ class _PlanLoop(ModelLoop):
         made = dict(self._duty.calls_made if isinstance(self._duty, Planning) else ())
         for subtask in plan.subtasks if made else ():
             tool = find(subtask.get("tool", ""))
-            if tool and tool.effect and (earlier := made.get(call_digest(subtask))) is not None:
-                raise InvalidPlan(
-                    f"subtask {subtask['id']} repeats subtask {earlier}, which has taken effect"
-                )
+            same = tool and tool.effect and call_digest(tool.name, subtask["arguments"])
+            if same and same in made:
+                raise InvalidPlan(f"subtask {subtask['id']} {_REPEATS.format(made[same])}")
 
     def _judge(self, problem: str) -> None:
         task = self._task

@@ -167,8 +167,8 @@ def is_taken(when: list[list[Any]], unless: list[list[Any]], values: Mapping[str
     return all_equal(when) and not (unless and all_equal(unless))
 
 
-def call_digest(subtask: Subtask) -> str:
-    return hashlib.sha256(_work_of(subtask, {}).encode()).hexdigest()[:16]
+def call_digest(tool: str, arguments: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps([tool, arguments], sort_keys=True).encode()).hexdigest()[:16]
 
 
 def find_cycle(edges: list[tuple[Any, Any]]) -> str | None:
