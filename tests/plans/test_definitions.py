@@ -73,6 +73,11 @@ MISTAKES = [
     (find(timeout=-1), "steps[0].timeout cannot be negative"),
     (find(when="number == 1"), "steps[0].when: must map a variable or a result"),
     (find(when={"number > 1": True}), "depends on number > 1, which does not exist"),
+    (find(when={"number": "1"}), "subtask a: number can never equal that: '1' is not of type"),
+    (
+        {"variables": {"size": {"enum": ["small"]}}} | find(unless={"size": "smal"}),
+        "size can never equal that: 'smal' is not one of",
+    ),
     (find(arguments={"number": "one"}), "find cannot take its arguments: number"),
     (find(arguments={"id": "${number}"}), "'id' was unexpected"),
     (find(tool="erase"), "names the tool 'erase', and clerk has find, refund, notify"),

@@ -20,7 +20,7 @@ from retinue.protocol.chat import JsonSchema
 from retinue.protocol.checks import require_amount, require_name
 from retinue.protocol.errors import BoardError, ConfigError, clip
 from retinue.roles.plans import InvalidPlan, Plan, Subtask
-from retinue.roles.references import BadReference, roots
+from retinue.roles.references import BadReference, fill, roots
 from retinue.roles.variables import problems, schema_of
 
 if TYPE_CHECKING:
@@ -68,6 +68,7 @@ class Template:
                 _data(Node(result, "result")),
             )
             self._check_names()
+            self._check_branches()
         except (ConfigError, InvalidPlan) as error:
             raise ConfigError(f"Template {name!r}: {str(error).rstrip('.')}.") from None
         self._identity = to_json([name, self.description, self._schema, self._plan])
@@ -145,6 +146,17 @@ class Template:
         plan.check_graph()
         if unknown := roots(plan.result) - {TASK, *ids, *plan.variables}:
             raise ConfigError(f"result: there is no variable or step {clip(min(unknown), 64)!r}")
+
+    def _check_branches(self) -> None:
+        """A value that a variable cannot have would turn a branch off, or on, for good."""
+        variables = {f"${{{name}}}": name for name in self._plan.variables}
+        for subtask in self._plan.subtasks:
+            for written, value in (*subtask.get("when", ()), *subtask.get("unless", ())):
+                if (name := variables.get(written)) and not roots(value):
+                    for problem in problems(fill(value, {}), self._schema["properties"][name]):
+                        raise ConfigError(
+                            f"subtask {subtask['id']}: {name} can never equal that: {problem}"
+                        )
 
 
 def _variables(node: Node) -> JsonSchema:
