@@ -61,6 +61,8 @@ def test_a_user_is_remembered_and_forgotten(cli, teams, write, provider):
         (["add", "good.md", "good.md"], "A knowledge base is named"),
         (["search", "team.py:team", "Hi"], "no Knowledge called 'team'"),
         (["forget", ""], "A user is named"),
+        (["forget", "ada", "--store", "mistyped"], "There is no store at"),
+        (["search", "policies", "Hi", "--store", "mistyped"], "There is no store at"),
     ],
 )
 def test_bad_input_is_refused(arguments, problem, refused, write):

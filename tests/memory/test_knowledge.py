@@ -185,6 +185,26 @@ def test_a_folder_is_free_again_once_its_runtime_closes(tmp_path):
             Knowledge("other", embedder=tmp_path).search(REFUND, runtime=runtime)
 
 
+def test_only_a_passage_ties_a_base_to_its_embedder(runtime, tmp_path):
+    mistaken = replace(policies, embedder=tmp_path)
+    with pytest.raises(ConfigError, match="could not be loaded"):
+        mistaken.add(POLICIES, runtime=runtime)
+    assert sources(policies, REFUND, user="ada", runtime=runtime) == []
+    assert policies.add(POLICIES, user="ada", runtime=runtime) == 2
+    with pytest.raises(ConfigError, match="was embedded with Xenova"):
+        mistaken.add(POLICIES, runtime=runtime)
+
+
+def test_a_user_is_forgotten_in_a_store_that_has_moved(tmp_path):
+    with Runtime(None, tmp_path / "old") as runtime:
+        policies.add(POLICIES, user="ada", runtime=runtime)
+    with Runtime(None, (tmp_path / "old").rename(tmp_path / "new")) as runtime:
+        assert sources(policies, REFUND, user="ada", runtime=runtime) == ["refunds.md"]
+        runtime.forget("ada")
+        assert sources(policies, REFUND, user="ada", runtime=runtime) == []
+    assert not (tmp_path / "old").exists()
+
+
 @pytest.mark.parametrize(
     "options",
     [

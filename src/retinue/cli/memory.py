@@ -16,7 +16,9 @@ from retinue.cli.team_file import _import
 from retinue.coordinator.runtime import Runtime
 from retinue.cost.budget import Budget
 from retinue.memory.knowledge import Add, Knowledge
+from retinue.memory.scope import Scope
 from retinue.protocol.errors import ConfigError
+from retinue.store import exists, locate
 
 EXTENSIONS = (".txt", ".text", ".md", ".markdown", ".rst")
 
@@ -56,6 +58,8 @@ def search(
     output: Output,
 ) -> int:
     knowledge = _load(address)
+    if knowledge.location is None:
+        _require_store(store)
     with Runtime(None, store) as runtime:
         found = knowledge.search(query, where=pairs("--meta", fields), user=user, runtime=runtime)
     if output.as_json:
@@ -69,9 +73,17 @@ def search(
 
 def forget(user: str, store: str | None) -> None:
     output = Output()
+    Scope(user)  # a bad id is named first
+    _require_store(store)
     with Runtime(None, store) as runtime:
         runs = runtime.forget(user)
     output.text(f"Erased {user} from memory, and deleted {_counted(len(runs), 'run')}.\n")
+
+
+def _require_store(store: str | None) -> None:
+    """From the wrong folder, a command would seem to work, and find or erase nothing."""
+    if not exists(location := locate(store)):
+        raise ConfigError(f"There is no store at {location}. Name it with --store.")
 
 
 def _load(address: str) -> Knowledge:

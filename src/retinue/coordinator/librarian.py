@@ -8,7 +8,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ class Holding:
     """Where a user has passages of their own, so that they can be erased."""
 
     location: str
+    """In the store, it is empty for the store's own folder, which can be moved or copied."""
     name: str
     embedder: str
 
@@ -91,7 +92,8 @@ class Librarian:
         if isinstance(request, Search):
             return await self._search(knowledge, shelf, request, payment)
         if user is not None:
-            await Scope(user).write(self._store, record(SHELVES, digest(holding), holding))
+            kept = replace(holding, location=str(knowledge.location or ""))
+            await Scope(user).write(self._store, record(SHELVES, digest(kept), kept))
         added = 0
         for source in request.documents:
             async with self._writing[holding]:
@@ -122,6 +124,7 @@ class Librarian:
                 await self._store.drop(journal.space)
 
     async def forget(self, holding: Holding, user: str) -> None:
+        holding = replace(holding, location=holding.location or self._own_folder())
         async with self._writing[holding]:
             await self._ask(holding, "forget", Shelf(holding.name, holding.embedder, user))
 

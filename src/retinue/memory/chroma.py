@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,7 +32,10 @@ class Shelf(NamedTuple):
 
 
 class Chroma:
-    """What belongs to users lies in a second collection, which is never read unfiltered."""
+    """What belongs to users lies in a second collection, which is never read unfiltered.
+
+    Only `put` makes a collection, so an embedder that never worked ties no base to itself.
+    """
 
     def __init__(self, location: str) -> None:
         self._location = location
@@ -58,8 +61,7 @@ class Chroma:
 
     def ids(self, shelf: Shelf, source: str) -> set[str]:
         with self._reporting():
-            where = {"document": digest(shelf.user, source)}
-            return set(self._own(shelf).get(where=where, include=[])["ids"])
+            return set(_ids(self._own(shelf), {"document": digest(shelf.user, source)}))
 
     def put(
         self, shelf: Shelf, source: str, chunks: dict[str, str], vectors: Vectors, fields: Where
@@ -69,7 +71,8 @@ class Chroma:
         if shelf.user is not None:
             metadata["user"] = digest(shelf.user)
         with self._reporting():
-            self._own(shelf).upsert(
+            self._collection(shelf, private=False, create=True)  # it names the base's embedder
+            self._own(shelf, create=True).upsert(
                 list(chunks), vectors, [metadata] * len(chunks), list(chunks.values())
             )
 
@@ -80,9 +83,7 @@ class Chroma:
     def forget(self, shelf: Shelf) -> None:
         with self._reporting():
             collection = self._opened(shelf, private=True)  # whatever its embedder is by now
-            _delete(
-                collection, collection.get(where={"user": digest(shelf.user)}, include=[])["ids"]
-            )
+            _delete(collection, _ids(collection, {"user": digest(shelf.user)}))
 
     def nearest(
         self, shelf: Shelf, vector: Vectors, filters: Sequence[Where], count: int
@@ -99,11 +100,13 @@ class Chroma:
     def close(self) -> None:
         self._resources.close()
 
-    def _own(self, shelf: Shelf) -> Any:
-        return self._collection(shelf, private=shelf.user is not None)
+    def _own(self, shelf: Shelf, *, create: bool = False) -> Any:
+        return self._collection(shelf, private=shelf.user is not None, create=create)
 
-    def _collection(self, shelf: Shelf, *, private: bool) -> Any:
-        collection = self._opened(shelf, private=private)
+    def _collection(self, shelf: Shelf, *, private: bool, create: bool = False) -> Any:
+        collection = self._opened(shelf, private=private, create=create)
+        if collection is None:
+            return None
         if (made_with := (collection.metadata or {}).get("embedder")) != shelf.embedder:
             raise ConfigError(
                 f"The knowledge base {shelf.name} was embedded with {made_with}, so it cannot be "
@@ -111,17 +114,25 @@ class Chroma:
             )
         return collection
 
-    def _opened(self, shelf: Shelf, *, private: bool) -> Any:
+    def _opened(self, shelf: Shelf, *, private: bool, create: bool = False) -> Any:
+        """None if nothing was ever put there."""
         name = f"{shelf.name}.{'users' if private else 'shared'}"
-        if (collection := self._collections.get(name)) is None:
-            with self._lock:
-                self._client = self._client or self._connect()
-                collection = self._collections[name] = self._client.get_or_create_collection(
+        if (collection := self._collections.get(name)) is not None:
+            return collection
+        with self._lock:
+            self._client = self._client or self._connect()
+            if create:
+                self._client.get_or_create_collection(
                     name,
                     configuration={"hnsw": {"space": "cosine"}},
                     metadata={"embedder": shelf.embedder},
                     embedding_function=None,  # the default downloads a model of its own
                 )
+        from chromadb.errors import NotFoundError
+
+        with suppress(NotFoundError):
+            collection = self._client.get_collection(name, embedding_function=None)
+            self._collections[name] = collection
         return collection
 
     def _connect(self) -> Any:
@@ -171,6 +182,10 @@ def _require_extra() -> None:
         raise ConfigError("Knowledge needs Chroma. Install it with: pip install 'retinue[memory]'")
 
 
+def _ids(collection: Any, where: dict[str, str]) -> list[str]:
+    return [] if collection is None else collection.get(where=where, include=[])["ids"]
+
+
 def _delete(collection: Any, ids: Sequence[str]) -> None:
     for start in range(0, len(ids), BATCH):
         collection.delete(ids=list(ids[start : start + BATCH]))
@@ -186,6 +201,8 @@ def _joined(operator: str, conditions: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _query(collection: Any, vector: Vectors, conditions: list[Any], count: int) -> list[Passage]:
+    if collection is None:
+        return []
     where = _joined("$and", conditions) if conditions else None
     found = collection.query(vector, n_results=count, where=where)
     rows = zip(found["documents"][0], found["metadatas"][0], found["distances"][0], strict=True)
