@@ -102,3 +102,18 @@ def test_without_its_library_it_masks_nothing_by_halves(monkeypatch):
     monkeypatch.setitem(sys.modules, "phonenumbers", None)
     with pytest.raises(ConfigError, match=r"retinue\[serve\]"):
         redact("ann@example.com")
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("Card 4111 1111 1111 …", "Card [number]…"),
+        ("Card 411111111111111…", "Card [number]…"),
+        ("Call (415) 555-26…", "Call [number]…"),
+        ("Write to ann@exam…", "Write to [email]…"),
+        ("Write to ann@example.…", "Write to [email]…"),
+        ("In 2026… or at 10 000…", "In 2026… or at 10 000…"),
+    ],
+)
+def test_a_detail_that_was_cut_short_is_masked(text, masked):
+    assert redact(text) == masked

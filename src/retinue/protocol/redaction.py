@@ -12,7 +12,9 @@ from retinue.protocol.errors import ConfigError
 _LETTER = r"[^\W\u2e80-\ud7ff]"  # not Chinese, Japanese or Korean, which need no space around one
 _LABEL = rf"{_LETTER}(?:{_LETTER}|-){{0,62}}+"
 _MAILBOX = re.compile(rf"(?!(?<=\\)[nrt]){_LETTER}(?:{_LETTER}|[.%+'-]){{0,63}}+\Z")
-_AT_DOMAIN = re.compile(rf"@(?:{_LABEL}\.){{1,8}}(?!\d){_LABEL}")
+_AT_DOMAIN = re.compile(
+    rf"@(?:(?:{_LABEL}\.){{1,8}}(?!\d){_LABEL}|(?:{_LABEL}\.){{0,8}}(?:{_LABEL})?(?=…))"
+)
 
 _GAP = r"[ \u00a0\u202f\u2010-\u2013-]"
 _GAP_OR_DOT = rf"(?:{_GAP}|\.)"
@@ -45,6 +47,8 @@ _TRUNK_PREFIXED = (
 _NATIONAL = re.compile(
     rf"{_START}(?:{_NORTH_AMERICAN}|{_TRUNK_PREFIXED}|(\d{{10,11}}))(?:{_END}|(?=x\d))"
 )
+# A reason or an error is cut short before it gets here, perhaps in the middle of a detail.
+_CUT_NUMBER = re.compile(rf"{_START}\+?\(?(?:\d(?:{_GAP}|[()]){{0,2}}){{7,19}}+(?=…)")
 
 
 def redact(text: str) -> str:
@@ -54,6 +58,7 @@ def redact(text: str) -> str:
         (_international_phones, "[phone]"),
         (_cards, "[card]"),
         (_national_phones, "[phone]"),
+        (_cut_numbers, "[number]"),
     ):
         parts: list[str] = []
         done = 0
@@ -115,6 +120,10 @@ def _international_phones(text: str) -> Iterator[tuple[int, int]]:
 def _national_phones(text: str) -> Iterator[tuple[int, int]]:
     """Digits with no grouping could be anything, so they must be a number that can be dialled."""
     return (each.span() for each in _NATIONAL.finditer(text) if not each[1] or _is_valid(each[1]))
+
+
+def _cut_numbers(text: str) -> Iterator[tuple[int, int]]:
+    return (each.span() for each in _CUT_NUMBER.finditer(text if "…" in text else ""))
 
 
 def _is_valid(digits: str) -> bool:
