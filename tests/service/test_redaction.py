@@ -3,12 +3,15 @@
 import re
 
 import pytest
+from fastapi.testclient import TestClient
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from retinue import Context, Effect, Pipeline, Role, role, tool
-from retinue.monitoring import feedback_on
+from retinue.monitoring import Tracing, feedback_on
 from retinue.reports.listings import EXCERPT_CHARS
-from retinue.testing import ScriptedModel
-from tests.service.support import echo, run
+from retinue.service import Service
+from retinue.testing import ScriptedModel, call_tool
+from tests.service.support import HERE, echo, run
 
 CARD = "4111 1111 1111 1111"
 DETAILS = f"ann@example.com, +44 20 7946 0958, {CARD}"
@@ -69,3 +72,20 @@ def test_no_token_is_streamed_past_a_hook_of_ones_own(serve):
     http.post(f"/runs/{view['id']}/feedback", json={"score": 1, "comment": "A plum"})
     assert feedback_on(http.runtime, view["id"])[0].comment == "A [fruit]"
     assert http.runtime.load(view["id"]).output == "The word is plum"
+
+
+def test_a_hook_of_ones_own_reaches_traces_with_content():
+    exporter = InMemorySpanExporter()
+    service = Service(echo, redact=lambda text: text.replace("plum", "[fruit]"))
+    app = service.app(None, ":memory:", after_run=[Tracing(exporter=exporter, content=True)])
+    with TestClient(app, HERE) as http:
+        run(http, "A plum for ann@example.com")
+    sent = repr([dict(span.attributes) for span in exporter.get_finished_spans()])
+    assert "A [fruit] for [email]" in sent
+    assert "plum" not in sent
+
+
+def test_a_tool_name_that_a_model_made_up_is_masked(serve):
+    model = ScriptedModel([call_tool("ann@example.com"), "Done"])
+    http = serve(Role("writer", model=model, tools=[book]), redact=True)
+    assert not TRACES.search(str(everything_sent(http, run(http, "x")["id"])))

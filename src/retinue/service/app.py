@@ -11,6 +11,7 @@ from importlib.metadata import version
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 from retinue.coordinator.aftermath import AfterRun
 from retinue.coordinator.runtime import Runtime
@@ -21,6 +22,7 @@ from retinue.service import routes
 from retinue.service.definition import Service
 from retinue.service.gate import Gate, problem
 from retinue.service.house import House, Refused
+from retinue.service.masking import masked_hook
 from retinue.service.station import Station
 
 logger = logging.getLogger("retinue")
@@ -33,12 +35,15 @@ def make_app(
     models: Mapping[str, Model | str] | None,
     after_run: Sequence[AfterRun],
 ) -> FastAPI:
-    House(service, Runtime(ray, store, models, after_run=after_run))  # a mistake is raised here
+    # A mistake is raised here.
+    redact = House(service, Runtime(ray, store, models, after_run=after_run)).redact
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         monitor = Monitor(service.alerts)
         hooks: list[AfterRun] = [monitor, *tracing_from_environment(), *after_run]
+        if redact:
+            hooks = [masked_hook(each, redact) for each in hooks]
         station = Station(House(service, Runtime(ray, store, models, after_run=hooks)), monitor)
         async with station.opened():
             app.state.station, app.state.runtime = station, station.house.runtime
@@ -51,7 +56,6 @@ def make_app(
         title=service.name,
         version=version("retinue"),
         lifespan=lifespan,
-        max_body_size=service.max_body,
         generate_unique_id_function=lambda route: route.name,
         # These pages would fetch scripts from a CDN, and the telemetry would export unredacted.
         docs_url=None,
@@ -62,6 +66,8 @@ def make_app(
     app.state.station = None
     for router in (routes.clients, routes.operators, routes.anyone):
         app.include_router(router)
+    # Inside the gate, which refuses an announced length first: this one would do so in plain text.
+    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=service.max_body)
     app.add_middleware(Gate, service=service)
     if service.origins:
         app.add_middleware(
@@ -87,6 +93,9 @@ async def _refuse_invalid(_: Request, error: RequestValidationError) -> Response
     """Names the fields, without repeating what was in them."""
     if isinstance(error.body, bytes):
         return problem(422, "Send JSON, with the header `Content-Type: application/json`.")
+    if (first := error.errors()[0])["type"] == "json_invalid":
+        cause = first["ctx"]["error"].removesuffix(" at")
+        return problem(422, f"The body is not JSON: {cause} at character {first['loc'][1]}.")
     faults = (
         f"{clip('.'.join(map(str, each['loc'])), 100)}: {each['msg']}."
         for each in error.errors()[:5]

@@ -52,6 +52,7 @@ class Gate:
         # By digest, so that the time that a look-up takes says nothing of a token.
         known = clients.items() if isinstance(clients, Mapping) else ()
         self._by_digest = {_digest(token): client for token, client in known}
+        self._max_body = service.max_body
         self._hosts = {host.lower() for host in service.hosts}
         self._origins = {origin.lower() for origin in service.origins}
 
@@ -69,6 +70,10 @@ class Gate:
             self._check_source(scope, headers)
             if get_route_path(scope) not in _OPEN_PATHS:
                 scope["user"] = await self._identify(headers)
+            if (length := headers.get("content-length", "")).isdecimal() and (
+                float(length) > self._max_body
+            ):
+                raise Refused(413, f"A body is at most {self._max_body:,} bytes.")
         except Refused as refusal:
             answer = problem(refusal.status, str(refusal))
         return await answer(scope, receive, send_marked)

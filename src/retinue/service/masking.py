@@ -12,8 +12,10 @@ from pydantic_core import to_jsonable_python
 
 from retinue.blackboard.board import Entry
 from retinue.blackboard.values import Value
+from retinue.coordinator.aftermath import AfterRun
 from retinue.coordinator.run import Run
 from retinue.coordinator.trace import Trace
+from retinue.monitoring import Tracing
 from retinue.protocol.messages import ContextRef, Message
 from retinue.protocol.redaction import redacted
 from retinue.service.bodies import RunView
@@ -31,12 +33,23 @@ def masked_view(view: RunView, hook: Hook) -> RunView:
 
 
 def masked_event(event: Happening, hook: Hook) -> Happening:
-    """Charges and tool calls hold no content, and tokens are not sent when there is a hook."""
+    """Charges hold no content, and tokens are not sent when there is a hook."""
     if isinstance(event.data, RunView):
         return event._replace(data=masked_view(event.data, hook))
     if event.name == "message":
         return event._replace(data=event.data | {"payload": redacted(event.data["payload"], hook)})
+    if event.name == "tool":  # a model can make up a name, and a tool its error's code
+        return event._replace(data=event.data | {n: hook(event.data[n]) for n in ("tool", "code")})
     return event
+
+
+def masked_hook(after_run: AfterRun, hook: Hook) -> AfterRun:
+    """A trace with content gets the service's masks as well as its own."""
+    if not (isinstance(after_run, Tracing) and (own := after_run._redact)) or own is hook:
+        return after_run
+    masked = copy.copy(after_run)
+    masked._redact = lambda text: own(hook(text))
+    return masked
 
 
 def masked_run(run: Run[Any], hook: Hook) -> Run[Any]:
