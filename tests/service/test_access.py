@@ -240,3 +240,17 @@ def test_one_tenant_cannot_fill_the_queue(serve):
 def test_a_mistake_in_a_definition_is_named(define, says):
     with pytest.raises(ConfigError, match=says):
         define()
+
+
+@pytest.mark.parametrize("asked", [{}, {"seconds": 30}, {"tokens": 1000}])
+def test_a_client_cannot_lift_the_default_cap_from_a_paid_tool(serve, asked):
+    @tool(price=2)
+    def search() -> str:
+        """Searches."""
+        return "found"
+
+    @role(uses=[search])
+    async def finder(task, ctx: Context):
+        return await ctx.call(search)
+
+    assert run(serve(finder), "x", budget=asked)["status"] == "over_budget"

@@ -10,11 +10,12 @@ import httpx
 import pytest
 
 from benchmarks.serving import measure, serving
-from retinue import ConfigError
+from retinue import Budget, ConfigError, Role
 from retinue.cli.job import Limits, Place
 from retinue.cli.service_host import Changes, serve
+from retinue.service import Lane, Rollout, Service
 from scripts.services import browser
-from tests.service.support import accept, ended, run, until
+from tests.service.support import accept, echo, ended, run, until
 
 TOKEN = "a-token-for-the-tests"
 HERE = ["team.py", "--ray", "none", "--store", "store", "--port", "0"]
@@ -81,6 +82,12 @@ def test_it_refuses_before_it_listens(tmp_path, monkeypatch, source, host, token
     changes = Changes(token, [], False, Limits(), [], [])
     with pytest.raises(ConfigError, match=says):
         serve(str(tmp_path / "team.py"), changes, Place("none", ":memory:"), host, 0)
+
+
+def test_seconds_alone_leave_the_default_cap_on_a_new_version(model):
+    service = Service(Lane(echo, rollout=Rollout(Role("writer", model=model), "2", shadow=0)))
+    (lane,) = Changes(None, [], False, Limits(seconds=5), [], []).applied_to(service).lanes
+    assert lane.budget == Budget(usd=1, seconds=5)
 
 
 @pytest.mark.slow

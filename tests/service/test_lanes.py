@@ -146,3 +146,24 @@ def test_a_sorted_request_keeps_its_place_and_still_fills_the_intakes_queue(serv
     held.let()
     until(lambda: len(held.left) == 3)
     assert held.left == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize("task", [None, "", " \n", [], {}])
+def test_the_classifier_is_not_paid_for_an_empty_task(serve, script, task):
+    response = start(serve(LANES, intake=Intake(script())), task)
+    assert (response.status_code, "empty" in response.text) == (422, True)
+
+
+def test_a_clients_limits_cover_the_intake_and_the_run_together(serve, script):
+    http = serve(LANES, intake=Intake(script(choice("staff", 1), price=Price(1, 1))))
+    view = run(http, "Hello", budget={"usd": 0.01, "tokens": 9000})
+    spent = http.runtime.load(f"{view['id']}.intake").cost
+    left = http.runtime.load(view["id"])._state.owner.budget
+    assert float(left.usd) == pytest.approx(0.01 - float(spent.usd))
+    assert left.tokens == 9000 - spent.tokens < 9000
+
+
+def test_a_deleted_runs_key_does_not_bring_its_task_back(serve, script):
+    http = serve(LANES, intake=Intake(script(choice("staff", 1))))
+    http.runtime.delete(run(http, "First", key="k")["id"])
+    assert start(http, "Second", key="k").status_code == 409

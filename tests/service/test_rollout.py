@@ -6,7 +6,7 @@ import pytest
 
 from retinue import Account, Budget, Context, Effect, FanOut, Memory, Role, role, tool
 from retinue.monitoring import Threshold
-from retinue.service import Client, Lane, Rollout
+from retinue.service import Client, Intake, Lane, Rollout
 from retinue.service.rollout import Step
 from retinue.testing import ScriptedModel
 from tests.service.support import Turnstile, accept, echo, ended, run, until
@@ -191,3 +191,16 @@ def test_a_run_finishes_on_the_version_that_began_it(serve):
     http.stop()
     held.let()
     assert ended(serve(lane(held.team, percent=100)), id)["output"] == "x"
+
+
+@role(name="desk")
+def of_text(task: str):
+    return task
+
+
+@pytest.mark.parametrize(("team", "task"), [(of_text, ["no text"]), (FanOut(echo), "no list")])
+def test_a_sorted_task_that_neither_version_takes_rolls_nothing_back(serve, team, task):
+    intake = Intake(ScriptedModel(lambda _: {"lane": team.name, "confidence": 1}))
+    http = serve(lane(team, current=team, percent=100), intake=intake)
+    assert run(http, task)["status"] == "failed"
+    assert state(http)["stage"] == "canary"

@@ -89,7 +89,7 @@ def typed(order: Order) -> int:
 @pytest.mark.parametrize(
     ("body", "says"),
     [
-        ("{", "JSON"),
+        ("{", "not JSON: Expecting property name enclosed in double quotes at character 1"),
         ("{}", "task"),
         ('{"task": NaN}', "no such number"),
         ('{"task": "\\ud800"}', "surrogate"),
@@ -115,9 +115,11 @@ def test_bodies_that_are_not_read_as_json(serve):
     assert "Content-Type" in http.post("/runs", content='{"task": 1}').json()["detail"]
     as_json = {"content-type": "application/json"}
     assert http.post("/runs", content="[" * 150_000, headers=as_json).status_code == 400
-    assert start(http, "x" * 200_000).status_code == 413
+    large = start(http, "x" * 200_000)
+    assert (large.status_code, large.json()["detail"]) == (413, "A body is at most 200,000 bytes.")
     unannounced = (b" " * 1000 for _ in range(201))
-    assert http.post("/runs", content=unannounced, headers=as_json).status_code == 413
+    large = http.post("/runs", content=unannounced, headers=as_json)
+    assert (large.status_code, "detail" in large.json()) == (413, True)
     assert run(http, {"count": 3})["output"] == 3
 
 
@@ -262,3 +264,10 @@ def test_a_deleted_run_leaves_nothing_behind(serve):
     assert http.get(f"/runs/{deleted}").status_code == 404
     assert [each["id"] for each in http.get("/runs?limit=1").json()] == [kept]
     assert http.runtime._with_store(lambda store, s: store.topics(s), f"run/{deleted}") == []
+
+
+def test_a_retry_finds_its_run_after_the_servers_terms_have_changed(serve):
+    http = serve(echo, budget=Budget(usd=1))
+    id = run(http, "x", key="k", budget={"usd": 0.5})["id"]
+    http.stop()
+    assert accept(serve(echo, budget=Budget(usd=0.1)), "x", key="k", budget={"usd": 0.5}) == id

@@ -14,12 +14,14 @@ from retinue.cli.inputs import Reader, Takes
 from retinue.cli.job import Crew, Limits, Place, _model, pairs
 from retinue.cli.output import say
 from retinue.cli.team_file import _import
+from retinue.cost.budget import Budget
 from retinue.models.model import Model
 from retinue.protocol.errors import ConfigError
 from retinue.roles.role import Role
 from retinue.roles.team import Team
-from retinue.service import Client, Service
+from retinue.service import Client, Lane, Service
 from retinue.service.addresses import is_loopback
+from retinue.service.house import default_cap
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -56,9 +58,7 @@ class Changes:
         lanes = [
             replace(
                 lane,
-                budget=self.limits.budget(
-                    Crew(lane.team, "", swaps), lane.budget or service.budget
-                ),
+                budget=self._budget(lane, lane.budget or service.budget, swaps),
                 shared={**lane.shared, **shared},
             )
             for lane in service._lanes.values()
@@ -71,6 +71,11 @@ class Changes:
             hosts=[*service.hosts, *self.hosts],
             redact=service.redact or self.redact,
         )
+
+    def _budget(self, lane: Lane, own: Budget | None, swaps: dict[str, Model]) -> Budget | None:
+        if own is None and self.limits.seconds is not None and not self.limits.bounds_spending:
+            own = Budget(usd=default_cap(lane, swaps))  # for a rollout's new version too
+        return self.limits.budget(Crew(lane.team, "", swaps), own)
 
 
 def serve(address: str, changes: Changes, place: Place, host: str, port: int) -> None:

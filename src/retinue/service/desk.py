@@ -11,6 +11,7 @@ from typing import Any
 
 from retinue.blackboard.values import Codec
 from retinue.coordinator.launch import Order
+from retinue.coordinator.records import find_state
 from retinue.coordinator.run import Run, undecided
 from retinue.cost.budget import Cost
 from retinue.cost.guard import CHARGES
@@ -32,9 +33,10 @@ from retinue.service.dossier import (
     Progress,
     caller_of,
     file,
+    intake_id,
     memory_user,
 )
-from retinue.service.house import House, Refused, conversation_for
+from retinue.service.house import House, Refused
 from retinue.service.job import end_runs
 from retinue.service.queue import Entry, Queue
 from retinue.service.rollout import Release, Stage
@@ -56,7 +58,8 @@ class Desk:
         return POLL * (8 if self.scheduler.is_leader else 1)
 
     async def preview(self, client: Client, asked: bodies.PreviewRequest) -> Preview:
-        if (lane := await asyncio.to_thread(self._route, client, asked)) is None:
+        await asyncio.to_thread(_check_storable, client, asked)
+        if (lane := await asyncio.to_thread(self._route, asked)) is None:
             raise Refused(422, "A preview calls no model, so it cannot choose. Name the lane.")
         is_new = lane.rollout and (await self.release(lane.name).step()).stage == "full"
         version = lane.rollout.version if lane.rollout and is_new else None
@@ -68,13 +71,17 @@ class Desk:
         """Returns the run's id once the request is in the store."""
         service = self.house.service.name
         run_id = digest(service, client.tenant, client.user, key or secrets.token_hex(16))
-        lane = await asyncio.to_thread(self._route, client, asked)
+        body = await asyncio.to_thread(_digest_of, client, asked)
+        # Before any other check: the server's terms may have changed since it was accepted.
+        if key and await self._is_repeat(run_id, body):
+            return run_id
+        lane = await asyncio.to_thread(self._route, asked)
         accepted = Accepted(
             service=service,
             tenant=client.tenant,
             user=_user_of(client),
             at=time.time(),
-            digest=digest(json.dumps(asked.model_dump(), sort_keys=True)),
+            digest=body,
             lane=lane.name if lane else None,
             conversation=asked.conversation,
             limits=asked.limits,
@@ -82,15 +89,14 @@ class Desk:
             stream=asked.stream,
             traceparent=traceparent,
         )
-        if not (key and await self._is_repeat(run_id, accepted)):
-            entry = Entry.of(run_id, accepted, accepted.lane)
-            with self.scheduler.admit(entry, client.unfinished):
-                if lane:  # finds all that a start would refuse
-                    await asyncio.to_thread(self._preview, client, asked, lane, None)
-                payload = record(PAYLOAD, "0", Payload(asked.task, caller_of(client)))
-                self.queue.post(entry, accepted)
-                if not await file(self.store, run_id, accepted, payload):
-                    await self._is_repeat(run_id, accepted)
+        entry = Entry.of(run_id, accepted, accepted.lane)
+        with self.scheduler.admit(entry, client.unfinished):
+            if lane:
+                await asyncio.to_thread(self._preview, client, asked, lane, None)
+            payload = record(PAYLOAD, "0", Payload(asked.task, caller_of(client)))
+            self.queue.post(entry, accepted)
+            if not await file(self.store, run_id, accepted, payload):
+                await self._is_repeat(run_id, body)
         return run_id
 
     async def find(self, client: Client, run_id: str) -> Dossier:
@@ -201,9 +207,7 @@ class Desk:
             history=[bodies.StageView.model_validate(vars(each)) for each in history],
         )
 
-    def _route(self, client: Client, asked: bodies.PreviewRequest) -> Lane | None:
-        scope = Scope(memory_user(caller_of(client)), asked.conversation)
-        Order.of(Codec(), asked.task, {}, scope)
+    def _route(self, asked: bodies.PreviewRequest) -> Lane | None:
         lane = self.house.choose_lane(asked.task, asked.lane)
         self.house.check_limits(lane, asked.limits)
         if lane:
@@ -213,19 +217,17 @@ class Desk:
     def _preview(
         self, client: Client, asked: bodies.PreviewRequest, lane: Lane, version: str | None
     ) -> Preview:
-        team = self.house.team(lane.name, version)
-        return self.house.runtime._preview(
-            team,
-            asked.task,
-            budget=self.house.budget(lane.name, asked.limits, client.account),
-            shared=lane.shared,
-            user=memory_user(caller_of(client)),
-            conversation=conversation_for(team, asked.conversation),
-        )
+        payload = Payload(asked.task, caller_of(client))
+        budget = self.house.budget(lane.name, asked.limits, client.account)
+        return self.house.preview(lane, version, payload, asked.conversation, budget)
 
-    async def _is_repeat(self, run_id: str, accepted: Accepted) -> bool:
+    async def _is_repeat(self, run_id: str, body: str) -> bool:
+        # Read first, since it begins only once its request has been filed.
+        sorting = await find_state(self.store, intake_id(run_id))
         earlier = (await Progress.load(self.store, run_id)).latest(Accepted)
-        if earlier and earlier.digest != accepted.digest:
+        if sorting and not earlier:  # a new request would be given the old one's task
+            raise Refused(409, "This Idempotency-Key was used for a run that has been deleted.")
+        if earlier and earlier.digest != body:
             raise Refused(409, "This Idempotency-Key was used with another body.")
         return earlier is not None
 
@@ -263,6 +265,15 @@ class Desk:
             cost=bodies.Spent(**vars(cost)),
             has_report=bool(begun),
         )
+
+
+def _check_storable(client: Client, asked: bodies.PreviewRequest) -> None:
+    Order.of(Codec(), asked.task, {}, Scope(memory_user(caller_of(client)), asked.conversation))
+
+
+def _digest_of(client: Client, asked: bodies.RunRequest) -> str:
+    _check_storable(client, asked)
+    return digest(json.dumps(asked.model_dump(), sort_keys=True))
 
 
 def _user_of(client: Client) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import Field
@@ -238,6 +239,16 @@ class Dossier:
         if self.current is self.intake and phase not in ("queued", "waiting", "cancelled"):
             return "running"  # what the intake came to is about to be filed
         return phase
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """What the client's limits leave for the current run. They cover the intake too."""
+        left = dict(self.accepted.limits)
+        if self.lane and self.intake and (ending := self.intake.ending):
+            for name in left.keys() & {"usd", "tokens"}:
+                asked = Decimal(str(left[name])) if name == "usd" else left[name]
+                left[name] = max(asked - getattr(ending.cost, name), 0)
+        return left
 
     async def payload(self, store: Store) -> Payload | None:
         (body,) = await store.get(space_of(self.id), [PAYLOAD_ID])

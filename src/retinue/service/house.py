@@ -14,11 +14,14 @@ from retinue.coordinator.cast import Cast
 from retinue.coordinator.fan_out import FanOut
 from retinue.coordinator.runtime import Runtime
 from retinue.cost.budget import DEFAULT_USD, Account, Budget
+from retinue.cost.preview import Preview
+from retinue.models.model import Model
 from retinue.protocol.errors import ConfigError, RetinueError, clip
 from retinue.protocol.redaction import redact
 from retinue.roles.role import FunctionRole, Member
 from retinue.roles.team import Team
 from retinue.service.definition import Intake, Lane, Service
+from retinue.service.dossier import Payload, memory_user
 from retinue.service.intake import intake_team
 from retinue.tools.source import ToolSource
 from retinue.tools.toolbox import declared_tools
@@ -52,16 +55,16 @@ class House:
         self.tools: list[str] = []
         self.has_tool_sources = False
         """A source may learn the names of its tools only once it is connected."""
-        self._priced: set[str | None] = set()
+        self._caps = {name: default_cap(lane, runtime._models) for name, lane in self.lanes.items()}
         self._takes = {name: _declared_task(lane.team) for name, lane in self.lanes.items()}
         if service.intake and self.intake:
             self.doors[None] = service.intake
-            self._check(None, self.intake, self.budget(None), {})
+            self._check(self.intake, self.budget(None), {})
         for name, lane in self.lanes.items():
-            self._check(name, lane.team, self.budget(name), lane.shared)
+            self._check(lane.team, self.budget(name), lane.shared)
             if rollout := lane.rollout:
                 for budget in (self.budget(name), rollout.shadow_budget):
-                    self._check(name, rollout.team, budget, lane.shared)
+                    self._check(rollout.team, budget, lane.shared)
 
     def choose_lane(self, task: Any, named: str | None) -> Lane | None:
         """None leaves it to the intake."""
@@ -76,6 +79,8 @@ class House:
             except Exception as error:  # a rule written for text may be given any JSON
                 logger.warning("The rule of %s raised %s.", lane.name, type(error).__name__)
         if self.intake:
+            if (task.strip() if isinstance(task, str) else task) in (None, "", [], {}):
+                raise Refused(422, "The task is empty, so no lane can be chosen for it.")
             return None
         if default := next((lane for lane in self.lanes.values() if lane.when is None), None):
             return default
@@ -113,25 +118,39 @@ class House:
         if not (limits or account):
             return budget
         # Any Budget lifts the default cap, which a client must not be able to do.
-        budget = budget or Budget(usd=DEFAULT_USD if door in self._priced else None)
+        budget = budget or Budget(usd=self._caps[door or ""])
         lowered: dict[str, Any] = {
             name: asked if (own := getattr(budget, name)) is None else min(asked, own)
             for name, asked in (limits or {}).items()
         }
         return replace(budget, account=account, **lowered)
 
-    def _check(
-        self, door: str | None, team: Team, budget: Budget | None, shared: Mapping[str, Any]
-    ) -> None:
+    def preview(
+        self,
+        lane: Lane,
+        version: str | None,
+        payload: Payload,
+        conversation: str | None,
+        budget: Budget | None,
+    ) -> Preview:
+        """Also finds all that a start would refuse."""
+        team = self.team(lane.name, version)
+        return self.runtime._preview(
+            team,
+            payload.task,
+            budget=budget,
+            shared=lane.shared,
+            user=memory_user(payload.caller),
+            conversation=conversation_for(team, conversation),
+        )
+
+    def _check(self, team: Team, budget: Budget | None, shared: Mapping[str, Any]) -> None:
         cast = Cast(team, self.runtime._models)
         cast.check(budget, shared)
         cast.keys()
         given = [each for member in cast.roles.values() for each in member.tools]
         self.tools = sorted({*self.tools, *(tool.name for tool in declared_tools(given))})
         self.has_tool_sources |= any(isinstance(each, ToolSource) for each in given)
-        tariffs = (route.facts.tariff for routes in cast.routes.values() for route in routes)
-        if any(tariff and not tariff.free for tariff in tariffs):
-            self._priced.add(door)
 
     def team(self, lane: str, version: str | None) -> Team:
         """A version that is no longer being rolled out has become the lane's own, or has gone."""
@@ -139,6 +158,17 @@ class House:
             raise ConfigError(f"The server no longer has the lane {lane}.")
         rollout = self.lanes[lane].rollout
         return rollout.team if rollout and rollout.version == version else self.lanes[lane].team
+
+
+def default_cap(lane: Lane, swaps: Mapping[str, Model]) -> int | None:
+    """None only where a model with no price rules dollars out, and nothing else has a price."""
+    teams = [lane.team, *([lane.rollout.team] if lane.rollout else [])]
+    casts = [Cast(team, swaps) for team in teams]
+    tariffs = [route.facts.tariff for c in casts for each in c.routes.values() for route in each]
+    given = [each for cast in casts for member in cast.roles.values() for each in member.tools]
+    is_paid = any(tariff and not tariff.free for tariff in tariffs)
+    is_paid |= any(tool.worst_usd for tool in declared_tools(given))
+    return DEFAULT_USD if is_paid or None not in tariffs else None
 
 
 def conversation_for(team: Team, conversation: str | None) -> str | None:

@@ -154,6 +154,8 @@ class Job:
         main, release = dossier.main, self._release
         assigned = main.latest(Assigned)
         if release and not (assigned or main.latest(Attempt)):
+            if dossier.intake:
+                await self._check_sorted(dossier, release.lane)
             step = await release.step()
             if release.takes(step, dossier.id, dossier.accepted):
                 assigned = Assigned(release.rollout.version, step.number)
@@ -167,6 +169,17 @@ class Job:
         if not self._served.done():
             self._served.set_result(run)
 
+    async def _check_sorted(self, dossier: Dossier, lane: str) -> None:
+        """A task that the lane's own team refuses too must not count against a new version."""
+        house, payload = self._house, await self._payload(dossier)
+        conversation, budget = dossier.accepted.conversation, self._budget(dossier)
+        await asyncio.to_thread(
+            house.preview, house.lanes[lane], None, payload, conversation, budget
+        )
+
+    def _budget(self, dossier: Dossier) -> Budget | None:
+        return self._house.budget(self.door, dossier.limits, dossier.accepted.account)
+
     async def _take_up(self, dossier: Dossier, progress: Progress, team: Team) -> Run[Any] | None:
         """Starts the run, or resumes it: the journal replays whatever it had finished."""
         store, runtime, state = self._store, self._house.runtime, progress.state
@@ -176,7 +189,7 @@ class Job:
         deaths = progress.attempt.deaths + 1 if progress.attempt and not progress.ending else 0
         if deaths >= MAX_DEATHS:
             raise ConfigError(f"The server or its store failed {deaths} times during this run.")
-        budget = self._house.budget(self.door, dossier.accepted.limits, dossier.accepted.account)
+        budget = self._budget(dossier)
         if state:
             choice = progress.choice
             decision = (choice.request, choice.approved, choice.text) if choice else None
