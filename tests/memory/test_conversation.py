@@ -244,6 +244,11 @@ def test_identifiers_and_constraints_are_pinned(pin):
     assert pins_in(f"Good morning! {pin} Thanks a lot.") == (pin,)
 
 
+@pytest.mark.parametrize("pin", ["My booking is ZX9KQ4.", "It is order no. 42.", "See Nr. 12345."])
+def test_a_code_is_pinned_with_the_words_that_name_it(pin):
+    assert pins_in(f"HELLO there. {pin} Thank you.") == (pin,)
+
+
 def test_a_pin_from_a_long_sentence_holds_whole_words():
     text = "something " * 40 + "order 12345 " + "else " * 13 + "A1234567890123 " + "more " * 60
     (pin,) = pins_in(text)

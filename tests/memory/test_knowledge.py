@@ -215,6 +215,7 @@ def test_a_user_is_forgotten_in_a_store_that_has_moved(tmp_path):
         {"threshold": 2},
         {"where": {"a": None}},
         {"where": {"a": []}},
+        {"where": {"a": "\ud800"}},
         {"reranker": "best"},
     ],
 )

@@ -190,6 +190,7 @@ def _fields(label: str, fields: object, *, lists: bool) -> Where:
                 f"{label}= maps names to text, numbers or booleans, "
                 f"not {clip(repr(name), 80)} to {clip(repr(value), 80)}."
             )
+        _size(name, "".join([name, *map(str, values)]))
     return dict(fields)
 
 

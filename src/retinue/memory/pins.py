@@ -7,9 +7,10 @@ import re
 AROUND = 70
 """Characters kept on each side of a match in a long sentence."""
 
-_SENTENCE_END = re.compile(r"(?<=[.!?;])\s+|[\n。]")
+_SENTENCE_END = re.compile(r"(?<=[.!?;])(?<!\b[Nn][or]\.)\s+|[\n。]")  # not in "order no. 7"
 _WORTH_KEEPING = re.compile(
     r"""\d{3} | \d[.,:/-]\d | \b[a-z]{1,8}-?\d{2} | \#\d | \w@\w     # identifiers and dates
+      | (?-i:\b(?=[A-Z]{0,15}\d)[A-Z\d]{5,16}\b) | \bn[or]\.\s?\d
       | [$€£¥]\s?\d | \d\s?(?:[$€£¥%]|(?:usd|eur|gbp|dollars?|euros?|pounds?)\b)
       | \b(?:under|below|over|above|within|before|after|by|until|than|up\sto|max(?:imum)?
           |min(?:imum)?|order|invoice|ticket|account|booking|case|id|number)\s\d
