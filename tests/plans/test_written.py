@@ -162,6 +162,14 @@ def test_the_same_plan_twice_ends_the_loop_until_a_resume(ids, runtime):
     assert (resumed.output, len(shop.calls), validity(resumed)) == ("done", 2, [True, False])
 
 
+@pytest.mark.parametrize("more", [{"needs_input": True}, {"depends_on": [1]}])
+def test_a_plan_that_shows_a_worker_more_is_another_plan(more, runtime):
+    blind = subtask(1, "writer", "Sum it up") | {"needs_input": False}
+    lead = scripted("lead", [plan(blind), plan(blind | {"id": 2} | more), DONE])
+    team = Supervisor(lead, [scripted("writer", ["Sum what up?", "In short"])])
+    assert team.run("go", runtime=runtime).output == "done"
+
+
 def test_a_tools_failure_can_be_the_answer(runtime):
     team = Shop().planner([plan(call(1, "find", number=404)), {"answer": "No such order."}])
     assert team.run("go", runtime=runtime).output == "No such order."

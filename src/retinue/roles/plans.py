@@ -186,7 +186,8 @@ def find_cycle(edges: list[tuple[Any, Any]]) -> str | None:
 
 def _work_of(subtask: Subtask, names: Mapping[str, str]) -> str:
     if "tool" not in subtask:
-        return json.dumps([subtask["worker"], subtask["task"]])
+        shown = subtask.get("needs_input"), len(subtask["depends_on"])
+        return json.dumps([subtask["worker"], subtask["task"], shown])
     return json.dumps([subtask["tool"], renamed(subtask["arguments"], names)], sort_keys=True)
 
 
