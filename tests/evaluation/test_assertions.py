@@ -106,6 +106,8 @@ def test_a_test_that_could_not_run_is_refused_at_once(expected, message):
         ("null", None, 0),
         ("a, b", ["a", "b"], ["a"]),
         ("1; 2", [1, 2], [2, 1]),
+        ("1,5; 2,5", [1.5, 2.5], [1, 5, 2, 5]),
+        ("Doe, Jane\nRoe, Ann", ["Doe, Jane", "Roe, Ann"], ["Doe", "Jane", "Roe", "Ann"]),
         ('{"a": 1}', {"a": 1}, {"a": 2}),
         ("25/12/2024", "2024-12-25", "2024-12-24"),
         ("12/25/24", "2024-12-25", "2024-12-24"),
@@ -130,3 +132,9 @@ def test_a_cell_is_read_as_the_kind_of_value_beside_it(text, right, wrong):
 def test_a_cell_with_two_readings_is_never_guessed(text, actual, readings):
     (problem,) = problems(Cell(text), actual)
     assert f"could mean {readings}" in problem
+
+
+def test_an_accent_is_the_same_however_it_is_encoded():
+    for one, other in (("cafe\u0301", "caf\u00e9"), ("caf\u00e9", "cafe\u0301")):
+        assert problems(one, other) == problems({"$contains": one}, other.upper()) == []
+        assert problems({"$lacks": one}, other)

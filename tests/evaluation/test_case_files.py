@@ -34,6 +34,7 @@ def read(tmp_path):
         "sep=;\n" + CLEAN.replace(",", ";"),
         'Trips, "spring" 2024\n"Made" by us\n,,,\n\n' + CLEAN,
         CLEAN.replace("\n", ",,\n,,,\n"),
+        CLEAN.replace("2\n", "2,\n").replace("3\n", "3,\n"),
         "," + CLEAN.replace("\n", "\n,"),
         CLEAN.replace("name,task,expect.", " ID , Input ,Expected."),
         CLEAN.replace("nights\n", "nights,Notes,# owner\n").replace("2\n", "2,check this,Ann\n"),
@@ -105,6 +106,15 @@ def test_a_heading_finds_its_field_in_any_case(read):
     assert [each.problem for each in check(case.expect, output)] == [None, None]
 
 
+def test_a_lone_column_of_a_tsv_file_may_hold_commas(read):
+    assert read("a.tsv", "task\nHi, you\n") == [Case("Hi, you", name="line 2")]
+
+
+def test_a_listed_number_is_as_ambiguous_as_a_lone_one(read):
+    (case,) = read("a.csv", 'task;expect\na;"1.234; 5"\n')
+    assert "could mean 1234 or 1.234" in next(check(case.expect, [1.234, 5])).problem
+
+
 def test_a_cell_may_hold_a_long_document(read):
     (case,) = read("a.csv", "task\n" + "word " * 100_000)
     assert len(case.task) == 499_999
@@ -124,12 +134,15 @@ def test_a_cell_may_hold_a_long_document(read):
         ("a.csv", "task,expect,expect.a\na,b,c\n", "line 2: 'expect.a' and another column"),
         ("a.csv", "task,expect.a,expect\na,b,c\n", "line 2: 'expect' and another column"),
         ("a.csv", "task,expect\nHi, you,b\n", "line 2: the cell 'b' has no heading"),
+        ("a.csv", "task,expect,notes\nHi, you,b,\nc,d,\n", "line 2: it has 4 cells, and .* 3"),
+        ("a.jsonl", '{"task": 1, "name": "\\ud83d"}', "line 1: it has half of a character"),
         ("a.csv", 'task,expect\na,b\n"Hi,b\nc,d\n', "line 3: a cell opens with a quote"),
         ("a.csv", "name,task\na,b\nTotal,\n", "line 3: it has no task"),
         ("a.csv", "name,task\na,b\na,c\n", "line 3: an earlier case is also named 'a'"),
         ("a.csv", "task;expect at most\na;1.234\n", "line 2: .* could mean 1234 or 1.234"),
         ("a.csv", "task,faults\na,lookup\n", "line 2: faults must be"),
-        ("a.jsonl", '{"task": 1}\n{"task": 2,}', "line 2 is not one JSON value"),
+        ("a.jsonl", '{"task": 1}\n{"task": 2,}', "line 2 is not one JSON value: (?!line)"),
+        ("a.jsonl", '[\n{"task": 1}\n]', "end its name in .json"),
         ("a.jsonl", '{"task": 1, "task": 2}', "line 1 .*'task' is given twice"),
         ("a.jsonl", '{"task": 1, "input": 2}', "line 1: task is given twice"),
         ("a.jsonl", '{"task": 1, "expct": 2}', "line 1: a case has no field 'expct'"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -67,7 +68,7 @@ def equal(one: Any, other: Any) -> bool:
     if isinstance(one, list) and isinstance(other, list):
         return len(one) == len(other) and all(map(equal, one, other))
     if isinstance(one, str) and isinstance(other, str):
-        return one.strip() == other.strip()
+        return _composed(one).strip() == _composed(other).strip()
     if _is_number(one) and _is_number(other) and float in (type(one), type(other)):
         return max(abs(one), abs(other)) < 1e308 and math.isclose(one, other, rel_tol=1e-12)
     return type(one) is type(other) and bool(one == other)
@@ -80,10 +81,15 @@ def show(value: Any, limit: int = MAX_SHOWN_BYTES) -> str:
 def _contains(operand: Any, actual: Any) -> bool:
     if isinstance(actual, str):
         wanted = operand if isinstance(operand, str) else to_json(operand).decode()
-        return wanted.casefold() in actual.casefold()
+        return _composed(wanted.casefold()) in _composed(actual.casefold())
     if isinstance(operand, dict):
         return any(not any(each.problem for each in check(operand, item)) for item in actual)
     return any(equal(operand, item) for item in actual)
+
+
+def _composed(text: str) -> str:
+    """An accent may be a character of its own, as in text from a Mac, and looks the same."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _is_number(value: Any) -> bool:

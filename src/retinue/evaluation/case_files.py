@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_json
 
 from retinue.evaluation import sheets
 from retinue.evaluation.cases import Case
@@ -71,6 +73,10 @@ def _cases(entries: Entries) -> list[Case]:
 def _case(given: Any) -> Case:
     if not isinstance(given, dict):
         raise ConfigError('a case is a mapping, such as {"task": ..., "expect": ...}.')
+    try:
+        to_json(given)
+    except PydanticSerializationError:  # or the report would fail, once the runs were paid for
+        raise ConfigError("it has half of a character, as \\ud83d is without its pair.") from None
     options: dict[str, Any] = {}
     for key, value in given.items():
         name = sheets.field_name(key)
@@ -89,12 +95,14 @@ def _case(given: Any) -> Case:
 
 
 def _lines(text: str) -> Entries:
+    if text.lstrip().startswith("["):
+        raise ConfigError("it starts a list. Put a case on each line, or end its name in .json.")
     for number, line in enumerate(text.split("\n"), 1):  # JSON may hold other line separators
         if line.strip():
             try:
                 yield f"line {number}", document.parse(".json", line.encode()).value
             except ConfigError as error:
-                problem = str(error).replace("line 1 ", "")
+                problem = str(error).removeprefix("line 1: ")
                 raise ConfigError(f"line {number} is not one JSON value: {problem}") from None
 
 
@@ -107,9 +115,10 @@ def _document(kind: str, text: str) -> Entries:
     return ((f"case {number}", each) for number, each in enumerate(listed, 1))
 
 
-_READERS = {
+_READERS: dict[str, Callable[[str], Entries]] = {
     **dict.fromkeys((".jsonl", ".ndjson"), _lines),
     ".json": lambda text: _document(".json", text),
     **dict.fromkeys((".yaml", ".yml"), lambda text: _document(".yaml", text)),
-    **dict.fromkeys((".csv", ".tsv"), sheets.entries),
+    ".csv": sheets.entries,
+    ".tsv": lambda text: sheets.entries(text, "\t"),
 }

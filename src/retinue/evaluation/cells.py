@@ -48,7 +48,12 @@ class Cell(str):
     def listed(self) -> list[Any]:
         if isinstance(items := self.json(), list):
             return items
-        return [Cell(item.strip()) for item in re.split(r"[,;\n]", self) if item.strip()]
+        # Beside a stronger separator, a comma belongs to its item, as in "Doe, Jane; 1,5".
+        texts = re.split(r"[;\n]", self) if re.search(r"[;\n]", self) else self.split(",")
+        cells = [Cell(text.strip()) for text in texts if text.strip()]
+        for cell in cells:
+            cell.may_group_by_dots = self.may_group_by_dots
+        return cells
 
     def number(self) -> int | float | str:
         text = _ORNAMENTS.sub("", self).replace("\u2212", "-")

@@ -6,7 +6,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from typing import Any, NamedTuple
 
 from retinue.evaluation.assertions import TAKE_NUMBERS, TESTS, as_field
@@ -35,16 +35,27 @@ def field_name(heading: str) -> str:
     return _SYNONYMS.get(name, name)
 
 
-def entries(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def entries(text: str, usual: str = ",") -> Iterator[tuple[str, dict[str, Any]]]:
+    """`usual` is the separator of a table with one column, whose heading cannot show it."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    separator, header_line, header = _find_header(text)
+    separator, header_line, header = _find_header(text, usual)
     columns = _columns(header)
-    for line, row in _rows(text, separator, after=header_line):
-        if any(row) and row != header:
-            try:
-                yield f"line {line}", _fields(columns, row, separator)
-            except ConfigError as error:
-                raise ConfigError(f"line {line}: {error}") from None
+    below = _rows(text, separator, after=header_line)
+    rows = ((line, row) for line, row in below if any(row) and row != header)
+    first = list(islice(rows, 100))
+    # Some programs end every row with a separator. In one row alone, it shows shifted cells.
+    width = max(len(header), min((len(row) for _, row in first), default=0))
+    for line, row in chain(first, rows):
+        try:
+            fields = _fields(columns, row, separator)
+            if len(row) > width:
+                raise ConfigError(
+                    f"it has {len(row)} cells, and there are {len(header)} headings. Put any cell "
+                    f"that holds a {separator!r} in quotes."
+                )
+        except ConfigError as error:
+            raise ConfigError(f"line {line}: {error}") from None
+        yield f"line {line}", fields
 
 
 def _rows(text: str, separator: str, after: int | None = None) -> Iterator[tuple[int, list[str]]]:
@@ -68,10 +79,10 @@ def _rows(text: str, separator: str, after: int | None = None) -> Iterator[tuple
             yield line, [cell.strip() for cell in row]
 
 
-def _find_header(text: str) -> tuple[str, int, list[str]]:
+def _find_header(text: str, usual: str) -> tuple[str, int, list[str]]:
     """The first row that names a task, under the separator that makes the most of it."""
     found = []
-    for separator in _SEPARATORS:
+    for separator in dict.fromkeys(usual + _SEPARATORS):
         for line, row in islice(_rows(text, separator), MAX_ROWS_ABOVE + 1):
             if "task" in (field_name(cell.partition(".")[0]) for cell in row):
                 found.append((line, -len(row), separator, row))
