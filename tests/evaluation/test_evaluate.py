@@ -12,7 +12,9 @@ from retinue import (
     Effect,
     Expect,
     FanOut,
+    Knowledge,
     Limits,
+    Memory,
     Model,
     OnError,
     Price,
@@ -210,6 +212,13 @@ def test_the_default_cap_is_for_the_whole_evaluation(runtime, provider):
 def test_a_model_with_no_price_needs_no_budget(runtime, provider):
     team = Role("a", model=Model("local", base_url=provider.url))
     assert evaluate(team, [Case("Hi")], runtime=runtime).passed
+
+
+def test_a_paid_embedder_does_not_escape_the_default_cap(runtime, provider, model):
+    memory = Memory(knowledge=Knowledge("notes", embedder=model))
+    team = Role("a", model=Model("local", base_url=provider.url), memory=memory)
+    with pytest.raises(ConfigError, match="local has no known price"):
+        evaluate(team, [Case("Hi")], runtime=runtime)
 
 
 def test_the_time_limit_is_for_the_whole_evaluation(runtime):

@@ -67,6 +67,9 @@ class Programme:
         """The usual cap, for the whole evaluation. It needs prices, unless nothing has one."""
         casts = self.casts.values()
         tariffs = [r.facts.tariff for c in casts for each in c.routes.values() for r in each]
+        memories = (role.memory for cast in casts for role in cast.roles.values())
+        embedders = (each.knowledge.embedder for each in memories if each and each.knowledge)
+        tariffs += [each.resolved().tariff for each in embedders if isinstance(each, Model)]
         is_paid = any(t and not t.free for t in tariffs) or any(t.price for t in self._tools())
         return Budget(usd=DEFAULT_USD if is_paid or None not in tariffs else None)
 
