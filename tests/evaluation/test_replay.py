@@ -313,3 +313,16 @@ def test_a_failed_run_becomes_a_case_that_passes_once_it_is_mended(runtime):
     case = Case.from_run(run(scripted("a", outage), "Go"))
     assert not evaluate(scripted("a", outage), [case], runtime=runtime).passed
     assert evaluate(scripted("a", ["Hi"]), [case], runtime=runtime).passed
+
+
+def test_a_prompt_that_a_replay_cannot_test_is_named():
+    before, after = (scripted("a", ["Hi"], instructions=text) for text in ("Greet.", "Insult."))
+    original = run(before, "task")
+    assert diff(original, replay(before, original)).settings == ()
+    assert diff(original, replay(after, original)).settings == ("the instructions of a",)
+
+
+def test_an_id_in_place_of_a_run_is_refused():
+    for use in (lambda id: diff(id, id), lambda id: replay(scripted("a", []), id), Case.from_run):
+        with pytest.raises(ConfigError, match=r"runtime\.load"):
+            use("20261225-174020-82ba11c8")

@@ -11,6 +11,7 @@ from pydantic_core import PydanticSerializationError, to_json, to_jsonable_pytho
 from retinue.blackboard.board import SEEDED_KEY, TASK
 from retinue.evaluation import assertions
 from retinue.evaluation.assertions import show
+from retinue.evaluation.tasks import require_run
 from retinue.protocol.errors import ConfigError
 from retinue.protocol.messages import ContextRef
 from retinue.protocol.status import Status
@@ -64,6 +65,7 @@ class Case:
     @classmethod
     def from_run(cls, run: Run[Any]) -> Case:
         """Expects the same output and tools. Of a run that did not complete, only completion."""
+        require_run(run)
         start, trace = run._state.start, run._trace
         names = (TASK, *start.shared)
         values = trace.values([ContextRef(namespace=name, key=SEEDED_KEY) for name in names])

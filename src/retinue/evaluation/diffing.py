@@ -13,7 +13,7 @@ from pydantic_core import to_json
 
 from retinue.blackboard.board import SEEDED_KEY
 from retinue.evaluation.assertions import MISSING, equal, show
-from retinue.evaluation.tasks import TaskDone, tasks_of
+from retinue.evaluation.tasks import TaskDone, require_run, tasks_of
 from retinue.protocol.messages import ContextRef
 from retinue.protocol.status import Status
 
@@ -114,6 +114,8 @@ class Diff:
 
 
 def diff(first: Run[Any], second: Run[Any]) -> Diff:
+    require_run(first)
+    require_run(second)
     return Diff(first, second)
 
 

@@ -25,7 +25,7 @@ from retinue.coordinator.runtime import Runtime
 from retinue.coordinator.widths import VERDICTS
 from retinue.cost.budget import Budget
 from retinue.cost.history import History
-from retinue.evaluation.tasks import TOOL_ROUND, last_replies
+from retinue.evaluation.tasks import TOOL_ROUND, last_replies, require_run
 from retinue.memory.scope import Scope
 from retinue.models.scripted import ScriptedModel
 from retinue.protocol.errors import ConfigError, Stop
@@ -57,6 +57,7 @@ def replay(team: Team[T], run: Run[Any]) -> Run[T]:
 
     It needs no key and costs nothing. The run that it gives is kept only in memory.
     """
+    require_run(run)
     if run.status is Status.RUNNING:
         raise ConfigError(f"Run {run.id} has not ended, so it cannot be replayed.")
     if not run.messages:
@@ -68,6 +69,8 @@ def replay(team: Team[T], run: Run[Any]) -> Run[T]:
     # Code that holds a connection cannot run without it, so what it did is taken as it was.
     connected = (each for each in cast.roles.values() if _holds_a_connection(each))
     recording = _Recording(run, {each.name for role in connected for each in role._walk()})
+    # Today's, so that a diff names a changed prompt, which the replay cannot test.
+    instructions = {name: cast.subject(role).wording for name, role in cast.roles.items()}
     called = run._trace.tools
     cast.roles = {
         name: _inert(role, recording, [each for each in called if each.role == name])
@@ -77,7 +80,7 @@ def replay(team: Team[T], run: Run[Any]) -> Run[T]:
 
     async def begin(store: Store, fleet: Fleet, history: History) -> Run[Any]:
         try:
-            await recording.attach(team)
+            await recording.attach(team, {n: each for n, each in instructions.items() if each})
             return await launch.resume(store, fleet, history)
         finally:
             await recording.detach()
@@ -99,7 +102,7 @@ class _Recording(SqliteStore):
         self._source: Store | None = None
         self._replies: dict[str, Message] = {}
 
-    async def attach(self, team: Team) -> None:
+    async def attach(self, team: Team, instructions: dict[str, str]) -> None:
         await self.open()
         run = self._original
         location = run._store.location
@@ -110,7 +113,7 @@ class _Recording(SqliteStore):
         # Faults are in the recorded results already, and a conversation must not gain a turn.
         rehearsal = start.rehearsal and Rehearsal({}, start.rehearsal.blocks_effects)
         start = replace(start, outline=outline(team), scope=Scope(start.scope.user))
-        start = replace(start, rehearsal=rehearsal)
+        start = replace(start, rehearsal=rehearsal, instructions=instructions)
         records = [
             Record(RUN, f"{RUN}/start", adapter_for(Start).dump_json(start).decode()),
             record(OWNERS, "1", Owner.after(0, None)),

@@ -8,10 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from retinue.blackboard.board import Board, Entry, result_ref, working_ref
+from retinue.coordinator.run import Run
 from retinue.protocol.chat import Answer
+from retinue.protocol.errors import ConfigError
 from retinue.protocol.events import ToolUsed
 from retinue.protocol.messages import ContextRef, Message
 from retinue.protocol.status import Cause
@@ -20,9 +22,6 @@ from retinue.roles.tool_calls import TOOLS
 from retinue.roles.work import MESSAGES, Brief
 from retinue.store.journal import STEPS
 from retinue.tools.observation import Observation
-
-if TYPE_CHECKING:
-    from retinue.coordinator.run import Run
 
 TOOL_ROUND = re.compile(r"(?P<call>.+)/(?P<number>[0-9]+)")
 """The id under which one try at a tool call is journaled."""
@@ -56,6 +55,11 @@ class TaskDone:
     def cause(self) -> Cause | None:
         is_failure = self.reply and self.reply.type == "failure"
         return Cause(self.reply.payload["cause"]) if self.reply and is_failure else None
+
+
+def require_run(run: object) -> None:
+    if not isinstance(run, Run):
+        raise ConfigError(f"This takes a Run, such as runtime.load(run_id), not {run!r:.80}.")
 
 
 def tasks_of(run: Run[Any]) -> list[TaskDone]:
