@@ -160,3 +160,10 @@ def test_a_threshold_is_read_as_people_write_it():
 def test_an_alert_that_could_not_work_is_refused(make, message):
     with pytest.raises(ConfigError, match=message):
         make()
+
+
+def test_a_webhooks_url_stays_out_of_the_log(play, listener, caplog):
+    caplog.set_level("DEBUG")
+    play(Monitor([Alert(FAILING, webhook=f"{listener.url}/SECRET", last=1)]), "down")
+    assert listener.requests[0][0] == "/SECRET"
+    assert "SECRET" not in caplog.text

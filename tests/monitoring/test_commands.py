@@ -54,6 +54,14 @@ def test_a_switch_stops_a_tool_and_an_alert_notices(cli, teams, listener):
     assert cli("switch", "stock", "on").out.split() == ["switch", "position", "safe-mode", "on"]
 
 
+def test_an_alert_with_too_few_runs_says_that_it_was_not_checked(cli):
+    cli("run", "team.py:echo", "a")
+    assert "Not checked: success_rate has 1 of the 20" in cli("stats", "--alert=success_rate<1").err
+    rules = ("--alert", "success_rate<1", "--alert", "tool_availability of tool:stcok < 1")
+    done = cli("stats", "--prometheus", "--last", "1", *rules)
+    assert done.err.count("Not checked") == done.err.count("tool:stcok has 0 of the 1") == 1
+
+
 def test_a_variable_turns_tracing_on(cli, listener, monkeypatch):
     monkeypatch.setenv("RETINUE_OTLP", listener.url)
     monkeypatch.setenv("RETINUE_OTLP_CONTENT", "true")

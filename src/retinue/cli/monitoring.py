@@ -12,6 +12,7 @@ from retinue.cli.stored import _UNWRAPPED, seconds_in
 from retinue.coordinator.runtime import Runtime
 from retinue.monitoring import Alert, Monitor, counters, feedback_on, give_feedback, metrics, stats
 from retinue.monitoring.chronicle import access_to
+from retinue.monitoring.figures import title_of
 from retinue.monitoring.window import Window
 from retinue.protocol.errors import ConfigError, clip
 from retinue.reports.terminal import plain, table
@@ -55,10 +56,17 @@ def show_stats(
             for run in Window().latest(access, choice.last, choice.team, choice.within):
                 access(partial(counters.count, run=run))  # it may have had no Monitor
             output.text(metrics(runtime))
-        else:
+        if alerts or not prometheus:
             figures = stats(runtime, team=choice.team, last=choice.last, within=choice.within)
+        if not prometheus:
             output.text(figures.to_json() + "\n") if output.as_json else output.view(figures)
         breaches = Monitor(alerts).check(runtime)
+    # Otherwise a misspelt tool, or too few runs, would look like good health.
+    for rule in (alert._rule for alert in alerts):
+        figure = figures._figure(rule.metric, rule.about)
+        if (runs := figure.runs if figure else 0) < rule.min_runs:
+            title = title_of(rule.metric, rule.about, choice.team)
+            say(f"Not checked: {title} has {runs} of the {rule.min_runs} runs that it needs.")
     for breach in breaches:
         say(f"Crossed: {breach}")
     return 1 if breaches else 0

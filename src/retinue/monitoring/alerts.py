@@ -192,13 +192,20 @@ def _tell(alert: Alert, breach: Breach, text: str) -> bool:
         "runs": breach.runs,
         "safe_mode": alert.safe_mode,
     }
+    url, requests = httpx.URL(alert.webhook), logging.getLogger("httpx")
+
+    def is_another(entry: logging.LogRecord) -> bool:
+        return url not in (entry.args or ())
+
+    requests.addFilter(is_another)  # httpx logs each request's URL, and this one is a secret
     try:
-        with httpx.stream("POST", alert.webhook, json=body, timeout=WEBHOOK_TIMEOUT) as response:
+        with httpx.stream("POST", url, json=body, timeout=WEBHOOK_TIMEOUT) as response:
             if response.is_success:
                 return True
             problem = f"status {response.status_code}"
     except httpx.HTTPError as error:
         problem = type(error).__name__  # its message may hold the URL
-    host = httpx.URL(alert.webhook).host
-    logger.warning("The webhook at %s failed (%s). A later check tries again.", host, problem)
+    finally:
+        requests.removeFilter(is_another)
+    logger.warning("The webhook at %s failed (%s). A later check tries again.", url.host, problem)
     return False
