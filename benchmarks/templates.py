@@ -136,7 +136,7 @@ def make_team(model: Model) -> Planner:
 
 
 def count_refused(runtime: Runtime) -> int:
-    replies = [{"choice": {"template": name, "variables": given}} for name, given in WRONG_CHOICES]
+    replies = [{"choice": {"action": name, "variables": given}} for name, given in WRONG_CHOICES]
     team = make_team(ScriptedModel(replies))
     runs = [team.run("A request.", runtime=runtime) for _ in replies]
     return sum(run.cause == "invalid_output" and not run._trace.tools for run in runs)

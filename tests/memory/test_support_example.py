@@ -30,7 +30,7 @@ def test_a_refund_waits_for_approval_and_is_remembered(example, script):
     models = {
         "triage": script(*({"answer": kind} for kind in ("question", "refund", "question"))),
         "adviser": script("I am sorry.", call_tool("find_order", number=20001), "No such order."),
-        "cashier": script({"choice": {"template": "refund", "variables": {"number": 12345}}}),
+        "cashier": script({"choice": {"action": "refund", "variables": {"number": 12345}}}),
     }
     with Runtime(None, ":memory:", models) as runtime:
         example["policies"].add({file.name: file.read_text() for file in files}, runtime=runtime)

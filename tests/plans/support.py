@@ -75,7 +75,7 @@ def call(id, tool, depends_on=None, timeout=None, **arguments):
 
 
 def pick(template="refund", **variables):
-    return {"choice": {"template": template, "variables": variables}}
+    return {"choice": {"action": template, "variables": variables}}
 
 
 def statuses(run, key="team:planner/plan 0.1"):

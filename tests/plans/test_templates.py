@@ -66,11 +66,11 @@ BAD_CHOICES = [
     (pick("all"), "'count' is a required property"),
     (pick("erase", **GOOD), "there is no template 'erase'. There are: all"),
     (pick("ALL", **GOOD), "there is no template 'ALL'"),
-    ({"choice": {"template": "all", "variables": GOOD, "steps": []}}, "cannot be changed"),
+    ({"choice": {"action": "all", "variables": GOOD, "steps": []}}, "cannot be changed"),
     (pick("all", **GOOD) | {"result": "free money"}, "cannot be changed"),
-    ({"choice": {"template": "all", "variables": [1]}}, "variables: it is of the wrong type"),
+    ({"choice": {"action": "all", "variables": [1]}}, "variables: it is of the wrong type"),
     ({"choice": "all"}, "choice: it is of the wrong type"),
-    ({"subtasks": []}, "template: it is missing"),
+    ({"subtasks": []}, "action: it is missing"),
     ("all", "not valid JSON"),
 ]
 

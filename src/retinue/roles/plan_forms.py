@@ -58,12 +58,13 @@ _MERGE = "Your workers' results are given. Give the final answer to the task fro
 _ANSWER = "The results of your plan are given. Give the final answer to the task from them."
 _SAME = "it is the same plan as the last"
 _NO_CHOICE = "it picks no template"
+# A small model picks far better when a template is called an action.
 _PICK = """\
-Pick the one template that does what the task asks, and fill in its variables from the task.
+Pick the one action that does what the task asks, and fill in its variables from the task.
 
 {templates}
 
-Answer with JSON: {{"choice": {{"template": its name, "variables": {{...}}}}}}. If none fits, or \
+Answer with JSON: {{"choice": {{"action": its name, "variables": {{...}}}}}}. If none fits, or \
 the task lacks a value that it needs, answer {{"choice": null}}."""
 
 
@@ -260,7 +261,7 @@ class _PickForm(Form):
     def __init__(self, output: Output, templates: Sequence[Template]) -> None:
         self._templates = {each.name: each for each in templates}
         choices = [
-            record_of(template={"type": "string", "enum": [each.name]}, variables=each._schema)
+            record_of(action={"type": "string", "enum": [each.name]}, variables=each._schema)
             for each in templates
         ]
         super().__init__(output, "", record_of(choice={"anyOf": [*choices, {"type": "null"}]}))
@@ -273,12 +274,12 @@ class _PickForm(Form):
         choice = (
             field(data, "choice", dict) if isinstance(data, dict) and "choice" in data else data
         )
-        name = field(choice, "template", str)
+        name = field(choice, "action", str)
         if name not in self._templates:
             raise InvalidPlan(
                 f"there is no template {clip(name, 64)!r}. There are: {', '.join(self._templates)}"
             )
-        extra = choice.keys() - {"template", "variables"}
+        extra = choice.keys() - {"action", "variables"}
         if extra := extra or (choice is not data and data.keys() - {"choice"}):
             raise InvalidPlan(
                 f"a template cannot be changed, so {clip(min(extra), 64)!r} cannot be given"
