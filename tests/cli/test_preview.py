@@ -50,6 +50,18 @@ def test_only_a_limit_on_spending_lifts_the_default_cap(cli, options, budget):
     assert list(done.json["budget"].values()) == budget
 
 
+def test_a_limit_on_time_leaves_paid_tools_capped(cli, tmp_path):
+    (tmp_path / "paid.py").write_text(
+        "from retinue import role, tool\n"
+        "@tool(price=0.01)\n"
+        "def search() -> None: 'Searches.'\n"
+        "@role(uses=[search])\n"
+        "async def team(task, ctx): await ctx.call(search)\n"
+    )
+    done = cli("preview", str(tmp_path / "paid.py"), "hi", "--json", "--seconds", "9")
+    assert done.json["budget"]["usd"] == 1
+
+
 def test_a_pilot_pays_for_a_few_items_and_previews_the_rest(cli, provider):
     done = cli("preview", "team.py:readers", ITEMS, "--pilot", "5", "--budget", "0.1", "--json")
     bill, preview = provider.bill(), done.json

@@ -9,9 +9,9 @@ from typing import Any
 
 from retinue.cli.inputs import Reader, Takes
 from retinue.cli.team_file import load_team
-from retinue.coordinator.cast import Cast
+from retinue.coordinator.cast import Cast, default_cap
 from retinue.coordinator.runtime import Runtime
-from retinue.cost.budget import DEFAULT_USD, Budget
+from retinue.cost.budget import Budget
 from retinue.memory.scope import Scope
 from retinue.models.model import Model
 from retinue.models.providers import COMPATIBLE, split_name
@@ -79,10 +79,7 @@ class Limits:
         if not given:
             return earlier
         if earlier is None and not self.bounds_spending:
-            # Any Budget lifts the default cap, which --seconds or --partial alone must not do.
-            tariffs = (facts.tariff for each in crew.cast.routes.values() for _, facts in each)
-            if any(tariff and not tariff.free for tariff in tariffs):
-                given["usd"] = DEFAULT_USD
+            given["usd"] = default_cap(crew.cast)
         return replace(earlier or Budget(), **given)
 
 

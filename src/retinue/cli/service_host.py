@@ -21,7 +21,7 @@ from retinue.roles.role import Role
 from retinue.roles.team import Team
 from retinue.service import Client, Lane, Service
 from retinue.service.addresses import is_loopback
-from retinue.service.house import default_cap
+from retinue.service.house import cap_of
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -74,7 +74,7 @@ class Changes:
 
     def _budget(self, lane: Lane, own: Budget | None, swaps: dict[str, Model]) -> Budget | None:
         if own is None and self.limits.seconds is not None and not self.limits.bounds_spending:
-            own = Budget(usd=default_cap(lane, swaps))  # for a rollout's new version too
+            own = Budget(usd=cap_of(lane, swaps))  # for a rollout's new version too
         return self.limits.budget(Crew(lane.team, "", swaps), own)
 
 

@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from retinue.blackboard.board import TASK
 from retinue.coordinator.fan_out import FanOut
 from retinue.coordinator.pipeline import Pipeline
-from retinue.cost.budget import Budget
+from retinue.cost.budget import DEFAULT_USD, Budget
 from retinue.cost.history import Subject
 from retinue.models.caller import Route
 from retinue.models.memo import by_identity
@@ -121,6 +121,20 @@ class Cast:
                         "cannot be kept. Give one with Model(..., price=Price(input=, output=)), "
                         "in dollars per million tokens, or use Budget(tokens=)."
                     )
+
+
+def default_cap(*casts: Cast) -> int | None:
+    """The dollars to put in a `Budget` that was made for other limits, since any lifts the default.
+
+    None only where a model with no price rules dollars out, and nothing else has a price.
+    """
+    roles = [role for cast in casts for role in cast.roles.values()]
+    tariffs = [r.facts.tariff for cast in casts for routes in cast.routes.values() for r in routes]
+    embedders = (r.memory.knowledge.embedder for r in roles if r.memory and r.memory.knowledge)
+    tariffs += [each.resolved().tariff for each in embedders if isinstance(each, Model)]
+    is_paid = any(tariff and not tariff.free for tariff in tariffs)
+    is_paid |= any(tool.worst_usd for role in roles for tool in declared_tools(role.tools))
+    return DEFAULT_USD if is_paid or None not in tariffs else None
 
 
 def _routes(own: Model, swap: Model | None) -> tuple[Route, ...]:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from retinue.blackboard.values import Codec
-from retinue.coordinator.cast import Cast
+from retinue.coordinator.cast import Cast, default_cap
 from retinue.coordinator.launch import Order
 from retinue.coordinator.previewing import limits_of
 from retinue.coordinator.runtime import Runtime
-from retinue.cost.budget import DEFAULT_USD, Budget
+from retinue.cost.budget import Budget
 from retinue.cost.money import format_usd
 from retinue.cost.preview import Allowance, Preview, as_usd
 from retinue.evaluation import judge
@@ -65,13 +65,7 @@ class Programme:
     @property
     def default_budget(self) -> Budget:
         """The usual cap, for the whole evaluation. It needs prices, unless nothing has one."""
-        casts = self.casts.values()
-        tariffs = [r.facts.tariff for c in casts for each in c.routes.values() for r in each]
-        memories = (role.memory for cast in casts for role in cast.roles.values())
-        embedders = (each.knowledge.embedder for each in memories if each and each.knowledge)
-        tariffs += [each.resolved().tariff for each in embedders if isinstance(each, Model)]
-        is_paid = any(t and not t.free for t in tariffs) or any(t.price for t in self._tools())
-        return Budget(usd=DEFAULT_USD if is_paid or None not in tariffs else None)
+        return Budget(usd=default_cap(*self.casts.values()))
 
     def budget_of(self, team: Team, budget: Budget) -> Budget:
         roles = self.casts[id(team)].roles

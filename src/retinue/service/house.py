@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import to_json
 
-from retinue.coordinator.cast import Cast
+from retinue.coordinator.cast import Cast, default_cap
 from retinue.coordinator.fan_out import FanOut
 from retinue.coordinator.runtime import Runtime
 from retinue.cost.budget import DEFAULT_USD, Account, Budget
@@ -55,7 +55,7 @@ class House:
         self.tools: list[str] = []
         self.has_tool_sources = False
         """A source may learn the names of its tools only once it is connected."""
-        self._caps = {name: default_cap(lane, runtime._models) for name, lane in self.lanes.items()}
+        self._caps = {name: cap_of(lane, runtime._models) for name, lane in self.lanes.items()}
         self._takes = {name: _declared_task(lane.team) for name, lane in self.lanes.items()}
         if service.intake and self.intake:
             self.doors[None] = service.intake
@@ -160,15 +160,9 @@ class House:
         return rollout.team if rollout and rollout.version == version else self.lanes[lane].team
 
 
-def default_cap(lane: Lane, swaps: Mapping[str, Model]) -> int | None:
-    """None only where a model with no price rules dollars out, and nothing else has a price."""
+def cap_of(lane: Lane, swaps: Mapping[str, Model]) -> int | None:
     teams = [lane.team, *([lane.rollout.team] if lane.rollout else [])]
-    casts = [Cast(team, swaps) for team in teams]
-    tariffs = [route.facts.tariff for c in casts for each in c.routes.values() for route in each]
-    given = [each for cast in casts for member in cast.roles.values() for each in member.tools]
-    is_paid = any(tariff and not tariff.free for tariff in tariffs)
-    is_paid |= any(tool.worst_usd for tool in declared_tools(given))
-    return DEFAULT_USD if is_paid or None not in tariffs else None
+    return default_cap(*(Cast(team, swaps) for team in teams))
 
 
 def conversation_for(team: Team, conversation: str | None) -> str | None:
