@@ -236,3 +236,39 @@ async def test_openapi_operations_are_called_as_described(server, caplog):
         ("PUT", "/pets/3", "name=a+b"),
         ("GET", "/pets?tags=a%2Cb", ""),
     ]
+
+
+async def test_a_secret_in_the_base_url_is_hidden(shop_file, server, monkeypatch):
+    monkeypatch.setenv("BOT_TOKEN", "123:abcdef")
+    server.answer = lambda request: web.Response(status=404, text=f"Cannot GET {request.path}")
+    async with opened(HttpTools(shop_file, base_url=server.url + "/bot${BOT_TOKEN}")) as box:
+        seen = await call(box, "get_archived", id="1")
+    assert seen.cause.endswith("Cannot GET /bot[secret]/archive/1")
+
+
+@pytest.mark.parametrize("status", [200, 401])
+@pytest.mark.parametrize("spelt", [r"s3cret\/key+1", r"s3cret/key\u002B1", "s3cret%2fkey%2b1"])
+async def test_a_secret_is_hidden_however_the_server_escapes_it(shop, server, status, spelt):
+    server.answer = lambda _: web.json_response(text=f'{{"key": "{spelt}"}}', status=status)
+    seen = await call(shop, "get_archived", id="1")
+    assert "[secret]" in (seen.value["key"] if seen.ok else seen.cause)
+
+
+async def test_a_secret_of_digits_does_not_break_the_numbers_of_a_result(shop, server, monkeypatch):
+    monkeypatch.setenv("SHOP_KEY", "123456")
+    server.answer = lambda _: web.json_response({"total": 91234567, "123456": [123456, "#123456"]})
+    seen = await call(shop, "get_archived", id="1")
+    assert seen.value == {"total": 91234567, "[secret]": ["[secret]", "#[secret]"]}
+
+
+async def test_a_header_is_overridden_in_any_letter_case(shop_file, server):
+    async with opened(HttpTools(shop_file, headers={"authorization": "mine"})) as box:
+        await call(box, "get_archived", id="1")
+    assert server.requests[0].headers.getall("Authorization") == ["mine"]
+
+
+@pytest.mark.parametrize("depth", [700, 5000])
+async def test_a_write_with_a_very_deep_answer_is_never_a_plain_failure(shop, server, depth):
+    server.answer = lambda _: web.json_response(text="[" * depth + "]" * depth)
+    seen = await call(shop, "place_order", item="tea")
+    assert seen.ok or seen.action == "hand_over"

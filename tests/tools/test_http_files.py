@@ -45,6 +45,7 @@ MISTAKES = [
     (f"```yaml\n{SHOP}```", "line 1: remove the Markdown"),
     (SHOP.replace("http_5xx", "*"), "put the * in quotes"),
     (f"{SHOP}---\n{SHOP}", "expected a single document"),
+    (SHOP.replace(": ", ":\xa0", 1), "line 1: it has a no-break space"),
     ("? [a]\n: 1", "line 1"),
     (SHOP.replace("http_5xx", "503"), "on_error.503: no failure has this code"),
     (SHOP.replace("http_5xx", "timeouts"), "on_error.timeouts: no failure has this code"),
@@ -151,3 +152,18 @@ def test_any_wrong_value_is_a_config_error_or_harmless(tmp_path, text):
             assert str(error).startswith(f"{path}: ")
             refused += 1
     assert refused > 20
+
+
+@pytest.mark.parametrize("encoding", [{"style": "deepObject"}, {"explode": False}])
+def test_a_form_with_an_encoding_of_its_own_is_not_sent_in_another(tmp_path, encoding):
+    form = {"application/x-www-form-urlencoded": {"encoding": {"metadata": encoding}}}
+    paths = {"/pay": {"post": {"operationId": "pay", "requestBody": {"content": form}}}}
+    (path := tmp_path / "pay.json").write_text(json.dumps({"openapi": "3.0.0", "paths": paths}))
+    with pytest.raises(ConfigError, match="form field 'metadata'"):
+        HttpTools(path, base_url="http://127.0.0.1:8080", only=["pay"])
+
+
+@pytest.mark.parametrize("only", [5, iter(["get_order"])])
+def test_only_must_be_a_list(only):
+    with pytest.raises(ConfigError, match="only takes a list"):
+        HttpTools(FILES / "shop.yaml", only=only)

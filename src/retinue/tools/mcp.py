@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import importlib.util
-import json
 import os
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -79,9 +78,9 @@ class McpTools(ToolSource):
             raise
         return server
 
-    def _hide(self, text: str, *, is_result: bool = False) -> str:
+    def _hide(self, value: Any, *, is_result: bool = False) -> Any:
         templates = [str(self._server), *self._headers.values(), *self._env.values()]
-        return hide(text, templates, is_result=is_result)
+        return hide(value, templates, is_result=is_result)
 
     @asynccontextmanager
     async def _client(self) -> AsyncIterator[Client]:
@@ -227,7 +226,7 @@ class _Server:
         if result.is_error:
             raise ToolError(self._source._hide(text) or "the server reported an error")
         value = text if result.structured_content is None else result.structured_content
-        return json.loads(self._source._hide(json.dumps(value), is_result=True))
+        return self._source._hide(value, is_result=True)
 
 
 def _text(block: Any) -> str:

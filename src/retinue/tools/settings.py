@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import difflib
+import json
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import quote, quote_plus
 
 from retinue.protocol.errors import ConfigError
-from retinue.tools.failures import SECRET_NAME, redact
+from retinue.tools.failures import SECRET_NAME
 from retinue.tools.tool import ToolOptions
 
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -40,16 +42,38 @@ def expand_headers(templates: Mapping[str, str]) -> dict[str, str]:
     return headers
 
 
-def hide(text: str, templates: Iterable[str], *, is_result: bool = False) -> str:
-    """`text` without the values of the variables that `templates` name.
+def hide(value: Any, templates: Iterable[str], *, is_result: bool = False) -> Any:
+    """Text or JSON data, without the values of the variables that `templates` name.
 
     A result may rightly repeat an account id, so there only what is named like a key is hidden.
     """
     names = (name for template in templates for name in _VARIABLE.findall(template))
     hidden = (name for name in names if not is_result or SECRET_NAME.search(name))
-    values = (os.environ.get(name, "").strip() for name in hidden)
-    secrets = [value for value in values if len(value) >= _MIN_SECRET_LENGTH]
-    return redact(text, [form(s) for s in secrets for form in (str, quote, quote_plus)])
+    values = {os.environ.get(name, "").strip() for name in hidden}
+    secrets = sorted((v for v in values if len(v) >= _MIN_SECRET_LENGTH), key=len, reverse=True)
+    if not secrets:
+        return value
+    pattern = re.compile("|".join("".join(map(_spellings, secret)) for secret in secrets))
+
+    def without(part: Any) -> Any:
+        if isinstance(part, str):
+            return pattern.sub("[secret]", part)
+        if isinstance(part, dict):
+            return {without(key): without(each) for key, each in part.items()}
+        if isinstance(part, list):
+            return [without(each) for each in part]
+        return "[secret]" if str(part) in secrets else part
+
+    return without(value)
+
+
+def _spellings(character: str) -> str:
+    """A pattern for the ways in which URLs and JSON write a character. Servers differ."""
+    if character.isascii() and character.isalnum():
+        return character
+    forms = {character, quote(character), quote_plus(character), json.dumps(character)[1:-1]}
+    forms |= {f"\\{character}", f"\\u{ord(character):04x}"}
+    return f"(?i:{'|'.join(map(re.escape, sorted(forms, key=len, reverse=True)))})"
 
 
 def text_mapping(label: str, value: Mapping[str, str] | None) -> dict[str, str]:
@@ -70,6 +94,8 @@ class Selection:
     def __post_init__(self) -> None:
         if isinstance(self.only, str):
             raise ConfigError(f"only takes a list of names, such as [{self.only!r}].")
+        if not isinstance(self.only, Collection | None):
+            raise ConfigError(f"only takes a list of names, not {type(self.only).__name__}.")
         if not isinstance(self.options, Mapping) or not all(
             isinstance(each, Mapping) for each in self.options.values()
         ):

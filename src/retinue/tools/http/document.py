@@ -21,10 +21,11 @@ MAX_VALUES = 1_000_000
 
 _TAG = "tag:yaml.org,2002:"
 _KINDS = {dict: "a mapping", list: "a list", str: "text", bool: "true or false"}
+_NO_BREAK_SPACE = "it has a no-break space where a plain one belongs"
 _SLIPS = {
     r"^```": "remove the Markdown code fence",
     r"^ *\t\s*[\w-]+(:| )": "indent with spaces, not tabs",
-    r"^\s*\xa0|:\xa0": "it has a no-break space where a plain one belongs",
+    r"^\s*\xa0|:\xa0": _NO_BREAK_SPACE,
     r"^\s*\*\s*:": 'put the * in quotes, as in "*"',
 }
 
@@ -71,6 +72,9 @@ def parse(name: str, content: bytes) -> Node:
             data = yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
+        # After a no-break space a key reads as text, and the parser stumbles on the next line.
+        if _slip(content, line - 1) == _NO_BREAK_SPACE and not _slip(content, line):
+            line -= 1
         problem = " ".join(filter(None, (error.context, error.problem)))
         raise ConfigError(f"line {line}: {_slip(content, line) or problem}.") from None
     except json.JSONDecodeError as error:

@@ -35,9 +35,11 @@ class Service:
     """Other origins that a redirect may lead to."""
 
     def overridden_by(self, other: Service) -> Service:
+        replaced = set(map(str.lower, other.headers))
+        kept = {name: each for name, each in self.headers.items() if name.lower() not in replaced}
         return Service(
             other.base_url or self.base_url,
-            {**self.headers, **other.headers},
+            {**kept, **other.headers},
             {**self.query, **other.query},
             self.hosts + other.hosts,
         )

@@ -101,6 +101,9 @@ def _endpoint(
         is_form = not (media := _json_media(body))
         if not (media := media or body["content"][_FORM]):
             raise _Unsupported("its body is neither JSON nor a simple form")
+        for name, each in media["encoding"].fields().items() if is_form else ():
+            if each["style"].get(str, "form") != "form" or not each["explode"].get(bool, True):
+                raise _Unsupported(f"its form field {name!r} has an encoding of its own")
         required = body["required"].get(bool, False)
         schema = inputs.read(media["schema"], definitions)
         parameters.append(Parameter("body", "whole_body", schema, required))

@@ -44,11 +44,12 @@ class Sender:
             await self._clients.popitem()[1].aclose()
 
     async def send(self, endpoint: Endpoint, repeatable: bool, /, **arguments: Any) -> Any:
-        secrets = [*endpoint.service.headers.values(), *endpoint.service.query.values()]
+        service = endpoint.service
+        secrets = [service.base_url, *service.headers.values(), *service.query.values()]
         client = self._client(endpoint.method, repeatable)
         request = _request(endpoint, arguments)
         try:
-            response = await _follow(client, request, endpoint.service.hosts)
+            response = await _follow(client, request, service.hosts)
             async with aclosing(response):
                 limit = MAX_RESPONSE_BYTES if response.is_success else _MAX_ERROR_BYTES
                 body = await _read(response, limit)
@@ -60,13 +61,17 @@ class Sender:
             in_doubt = code != "unreachable"
             raise Failure(message, code=code, retryable=True, in_doubt=in_doubt) from None
         text = body.decode(response.encoding or "utf-8", "replace")
-        text = hide(text, secrets, is_result=response.is_success)
         if not response.is_success:
-            raise _status_failure(response, text)
+            raise _status_failure(response, hide(text, secrets))
         if len(body) > MAX_RESPONSE_BYTES:
             message = f"the answer is larger than {MAX_RESPONSE_BYTES:,} bytes"
             raise Failure(message, code="too_large", in_doubt=True)
-        return _value(text.removeprefix("\ufeff"), response.headers.get("content-type", ""))
+        try:
+            value = _value(text.removeprefix("\ufeff"), response.headers.get("content-type", ""))
+            return hide(value, secrets, is_result=True)
+        except (ValueError, RecursionError):
+            message = "the answer is not valid JSON"
+            raise Failure(message, code="invalid_result", retryable=True, in_doubt=True) from None
 
     async def is_up(self, endpoint: Endpoint) -> bool:
         await self.send(endpoint, True)
@@ -154,11 +159,7 @@ def _value(text: str, content_type: str) -> Any:
         return None
     if not content_type.partition(";")[0].strip().lower().endswith(("/json", "+json")):
         return text
-    try:
-        return json.loads(text, parse_constant=_refuse)
-    except (ValueError, RecursionError):
-        message = "the answer is not valid JSON"
-        raise Failure(message, code="invalid_result", retryable=True, in_doubt=True) from None
+    return json.loads(text, parse_constant=_refuse)
 
 
 def _refuse(constant: str) -> None:
