@@ -1,6 +1,6 @@
 """A support team: orders in SQLite, policies in Chroma, and a refund plan that needs approval.
 
-pip install 'retinue[memory]'
+pip install ".[memory]"
 retinue memory add policies examples/policies
 retinue run examples/support.py "Order 12345 arrived broken." --user c1 --conversation monday
 retinue run examples/support.py "Please refund it." --user c1 --conversation monday
