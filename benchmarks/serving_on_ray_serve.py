@@ -2,7 +2,7 @@
 
     python -m benchmarks.serving_on_ray_serve
 
-It needs `ray[serve]`, Linux, `unshare` and `ip`. Each replica opens a gRPC port on every interface,
+It needs `ray[serve]`, Linux and `unshare`. Each replica opens a gRPC port on every interface,
 whatever the HTTP host is, so the check runs in a network that has nothing but loopback.
 """
 
