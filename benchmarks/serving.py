@@ -29,6 +29,7 @@ import aiohttp
 
 from retinue import Account, Runtime
 from scripts.services import redis_server
+from tests.support.cluster import kill_tree
 from tests.support.provider import Bill, Provider, start
 
 USD_A_RUN = 0.00022
@@ -151,7 +152,7 @@ def measure(
     def kill_and_restart(servers: ExitStack, server: Server) -> None:
         while (bill := provider.bill()).calls < total // 2 or not bill.in_flight:
             time.sleep(0.01)
-        server.process.kill()
+        kill_tree(server.process.pid)  # or its actors would have time to settle their calls
         server.process.wait()
         with Runtime(None, store) as runtime:
             ended = {each.id for each in runtime.runs(total) if each.status != "running"}

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import redis
 
 from retinue import Budget, FanOut, Model, Price, Role, Runtime, tool
+from retinue.store.base import Commit
 from retinue.store.redis import RedisStore
 from scripts.services import redis_server
 from tests.support import provider as stand_in
@@ -29,7 +30,7 @@ def measure(provider, *, at_once, tool_rounds):
     operations, apply = Counter(), RedisStore._apply
 
     async def count(store, batch):
-        operations.update(operation[0] for operation in batch)
+        operations.update("commit" if type(each) is Commit else each[0] for each in batch)
         return await apply(store, batch)
 
     with (

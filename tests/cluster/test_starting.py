@@ -17,14 +17,16 @@ from tests.durability.support import ROOT, python
 from tests.support.cluster import in_own_network
 
 SCRIPT = f"""{SOURCE}
-import json, psutil
+import json, psutil, signal
 import ray  # before Retinue has had a say in its settings
 from retinue import Runtime
 from tests.support import provider
 
+signal.signal(signal.SIGTERM, lambda *_: None)
 with provider.start() as stand_in, Runtime(store="store") as runtime:
     stand_in.reset(tool_rounds=1)
     check(stand_in.url, runtime)
+    signal.raise_signal(signal.SIGTERM)  # it is the script's to handle, without a word from Ray
     sockets = [(each.status, each.laddr, each.raddr) for each in psutil.net_connections()]
     print(json.dumps(sockets), flush=True)
     input()

@@ -136,9 +136,6 @@ class Dispatcher:
 
     async def _until_answered(self, role: Member[Any], assignment: Assignment) -> Message:
         execution, journal = self._execution, self._execution.journal
-        stop = Stop(
-            Cause.CRASH, f"The actor of {role.name} died {MAX_DELIVERIES} times on this task."
-        )
         for attempt in range(MAX_DELIVERIES):
             async with (
                 self._quarantine[role.name] if attempt >= DELIVERIES_IN_COMPANY else nullcontext()
@@ -166,6 +163,9 @@ class Dispatcher:
             ):
                 execution.learn(execution.cast.subject(role, assignment.duty), replied.summary)
             return replied.reply
+        else:
+            reason = f"The actor of {role.name} died {MAX_DELIVERIES} times on this task."
+            stop = Stop(Cause.CRASH, reason)
         await forfeit_abandoned(journal, link.holder)
         reply = reply_to(assignment.message, stop, journal.epoch)
         await journal.commit(

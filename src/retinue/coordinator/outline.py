@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+from collections import Counter
 from typing import Any
 
 from pydantic_core import to_json
 
 from retinue.coordinator.planner import Planner
+from retinue.models.memo import by_identity
 from retinue.protocol.errors import ConfigError
 from retinue.roles.forms import Output
 from retinue.roles.role import Member, Role
@@ -19,17 +21,17 @@ def outline(team: Team) -> dict[str, str]:
     """Instructions, models, limits and function bodies are left out: they may change."""
     teams = list(team._walk())
     described = {"the team": _label(team)}
+    names = Counter(each.name for each in teams)
     for number, each in enumerate(teams):
         # Unnamed topologies share a name, so their place tells them apart.
-        is_unique = sum(other.name == each.name for other in teams) == 1
-        name = each.name if is_unique else f"{each.name} (team {number + 1})"
+        name = each.name if names[each.name] == 1 else f"{each.name} (team {number + 1})"
         if each._members:
             described[f"the members of {name}"] = ", ".join(map(_label, each._members))
         if isinstance(each, Planner):
             for template in each.templates:
                 described[f"the template {template.name} of {name}"] = f"version {template._digest}"
         if isinstance(each, Role):
-            described[f"the output of {name}"] = _output(each)
+            described[f"the output of {name}"] = _output(each.output)
         if isinstance(each, Member):
             for tool in declared_tools(each.tools):
                 if tool.effect:
@@ -51,8 +53,9 @@ def _label(team: Team) -> str:
     return f"{type(team).__name__} {team.name}"
 
 
-def _output(role: Role[Any]) -> str:
-    output = Output.of(role.output)
+@by_identity
+def _output(annotation: Any) -> str:
+    output = Output.of(annotation)
     shape = _without_prose([output.schema, output.definitions])
     kind = ", ".join(output.schema.get("properties", ())) or output.schema.get("type", "a union")
     return f"{kind} (schema {hashlib.sha256(to_json(shape)).hexdigest()[:8]})"

@@ -98,6 +98,8 @@ def _connect(address: str) -> None:
 
         # These were read from the environment when Ray was imported, perhaps by someone else.
         ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+        # Or Ray would dump a stack on SIGTERM, which is how a server is told to stop.
+        ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
         by_default = "0" if sys.platform in ("darwin", "win32") else "1"
         wanted = os.environ.get(ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, by_default)
         ray_constants.ENABLE_RAY_CLUSTER = wanted.lower() in ("1", "true")
