@@ -1,6 +1,7 @@
 """The services that tests run against, and a clean environment for each test."""
 
 import os
+import signal
 
 import pytest
 import redis
@@ -17,6 +18,11 @@ SETTINGS = (
     "RETINUE_OTLP_CONTENT",
     "TRACEPARENT",
 )
+
+
+def pytest_configure():
+    # A background job ignores Ctrl-C, and so would the processes that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
