@@ -1,9 +1,11 @@
-"""Where the time of one short five-stage run goes. The parts are timed in turn, in one process.
+"""Where the time of one short five-stage run goes. The parts and the peer are timed in turn.
 
 python -m benchmarks.chain_profile
 """
 
 import asyncio
+import json
+import sqlite3
 import statistics
 import tempfile
 import time
@@ -11,7 +13,9 @@ from collections import defaultdict
 from contextlib import AsyncExitStack
 
 from benchmarks.contenders import in_aiohttp
-from benchmarks.contenders.harness import DOCUMENT, INSTRUCTIONS, MODEL, STAGES
+from benchmarks.contenders.environments import python_for, run_python
+from benchmarks.contenders.harness import CHAINS, DOCUMENT, INSTRUCTIONS, MODEL, STAGES
+from benchmarks.speed import CHECKPOINTED
 from retinue import Budget, Model, Pipeline, Price, Role, Runtime
 from tests.support import provider
 
@@ -19,9 +23,29 @@ ROUNDS, RUNS_A_ROUND = 10, 20
 BUDGET = Budget(usd=10)
 
 
-class Echo:
-    async def echo(self, data):
-        return data
+class BareStage:
+    """The least that a stage in an actor can do: a read, a request and three one-row commits."""
+
+    async def open(self, url, path):
+        self.stack = AsyncExitStack()
+        self.fan_out, _ = await self.stack.enter_async_context(in_aiohttp.contender(url))
+        self.db = sqlite3.connect(path, isolation_level=None)
+        self.db.execute("PRAGMA journal_mode = WAL")
+        self.db.execute("PRAGMA synchronous = NORMAL")
+        self.db.execute("CREATE TABLE IF NOT EXISTS records (body TEXT)")
+
+    async def work(self, row):
+        self.db.execute("SELECT body FROM records WHERE rowid = ?", (row,)).fetchone()
+        self.commit("reservation")
+        await self.fan_out([DOCUMENT], 1)
+        self.commit("settlement")
+        return self.commit("result")
+
+    async def echo(self, row):
+        return row
+
+    def commit(self, body):
+        return self.db.execute("INSERT INTO records VALUES (?)", (body,)).lastrowid
 
 
 async def parts(stack, url, folder):
@@ -40,12 +64,15 @@ async def parts(stack, url, folder):
     await run(on_ray)  # so that it is the runtime that starts Ray
     import ray
 
-    echo = ray.remote(num_cpus=0, enable_task_events=False)(Echo)
-    actors = [echo.remote() for _ in range(STAGES)]
+    stage = ray.remote(num_cpus=0, enable_task_events=False)(BareStage)
+    actors = [stage.remote() for _ in range(STAGES)]
+    for actor in actors:
+        await actor.open.remote(url, f"{folder}/bare.sqlite")
 
-    async def bare_actors():
+    async def through_actors(method):
+        row = 0
         for actor in actors:
-            await actor.echo.remote(b"x")
+            row = await getattr(actor, method).remote(row)
 
     async def preview():
         team.preview(DOCUMENT, budget=BUDGET, runtime=here)
@@ -55,12 +82,20 @@ async def parts(stack, url, folder):
         "A run in-process": lambda: run(here),
         "The same with the store in memory": lambda: run(in_memory),
         "Its preview, with nothing new to learn": preview,
-        "Five bare Ray calls": bare_actors,
+        "The floor on Ray": lambda: through_actors("work"),
+        "Five bare Ray calls": lambda: through_actors("echo"),
         "Five bare HTTP requests": lambda: bare_chain(DOCUMENT),
     }
 
 
+def a_checkpointed_run(url, folder):
+    module, checkpoints = "benchmarks.contenders.in_langgraph", f"{folder}/checkpoints.sqlite"
+    printed = run_python("langgraph", "-m", module, url, "chain", checkpoints)
+    return json.loads(printed.splitlines()[-1])["chain"] / CHAINS
+
+
 async def main(url, folder):
+    python_for("langgraph")
     seconds = defaultdict(list)
     async with AsyncExitStack() as stack:
         timed = await parts(stack, url, folder)
@@ -70,6 +105,7 @@ async def main(url, folder):
                 for _ in range(RUNS_A_ROUND):
                     await part()
                 seconds[label].append((time.perf_counter() - began) / RUNS_A_ROUND)
+            seconds[CHECKPOINTED].append(await asyncio.to_thread(a_checkpointed_run, url, folder))
     for label, each in seconds.items():
         print(f"| {label} | {statistics.median(each) * 1000:.1f} |")
 
