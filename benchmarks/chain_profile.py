@@ -4,7 +4,6 @@ python -m benchmarks.chain_profile
 """
 
 import asyncio
-import json
 import sqlite3
 import statistics
 import tempfile
@@ -13,9 +12,8 @@ from collections import defaultdict
 from contextlib import AsyncExitStack
 
 from benchmarks.contenders import in_aiohttp
-from benchmarks.contenders.environments import python_for, run_python
 from benchmarks.contenders.harness import CHAINS, DOCUMENT, INSTRUCTIONS, MODEL, STAGES
-from benchmarks.speed import CHECKPOINTED
+from benchmarks.speed import CHECKPOINTED, time_contender
 from retinue import Budget, Model, Pipeline, Price, Role, Runtime
 from tests.support import provider
 
@@ -89,13 +87,11 @@ async def parts(stack, url, folder):
 
 
 def a_checkpointed_run(url, folder):
-    module, checkpoints = "benchmarks.contenders.in_langgraph", f"{folder}/checkpoints.sqlite"
-    printed = run_python("langgraph", "-m", module, url, "chain", checkpoints)
-    return json.loads(printed.splitlines()[-1])["chain"] / CHAINS
+    seconds = time_contender("langgraph", url, ["chain"], f"{folder}/checkpoints.sqlite")
+    return seconds["chain"] / CHAINS
 
 
 async def main(url, folder):
-    python_for("langgraph")
     seconds = defaultdict(list)
     async with AsyncExitStack() as stack:
         timed = await parts(stack, url, folder)

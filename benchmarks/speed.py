@@ -14,7 +14,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.contenders.environments import ROOT, python_for, run_python
+from benchmarks.contenders.environments import ROOT, run_python
 from scripts.services import redis_server
 from tests.support import provider
 
@@ -39,16 +39,20 @@ def contenders(folder, redis_url):
     }
 
 
+def time_contender(name, url, workloads, *options):
+    """The seconds of each workload, timed in the contender's own environment."""
+    module = f"benchmarks.contenders.in_{name}"
+    printed = run_python(name, "-m", module, url, ",".join(workloads), *options)
+    return json.loads(printed.splitlines()[-1])
+
+
 def one_round(url, only):
     """Every contender once, each with an empty store."""
     with tempfile.TemporaryDirectory() as folder, redis_server() as redis:
         seconds = {}
         for label, (name, *options) in contenders(Path(folder), redis.url).items():
             if re.search(only, label):
-                python_for(name)
-                module = f"benchmarks.contenders.in_{name}"
-                printed = run_python(name, "-m", module, url, ",".join(WORKLOADS), *options)
-                seconds[label] = json.loads(printed.splitlines()[-1])
+                seconds[label] = time_contender(name, url, WORKLOADS, *options)
                 print(label, seconds[label], file=sys.stderr)
         return seconds
 
