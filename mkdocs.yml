@@ -75,11 +75,11 @@ nav:
   - Topics:
       - Building a team: [roles.md, teams.md, plans.md, topologies.md, blackboard.md]
       - Models: [models.md, server-differences.md]
-      - Tools and data: [tools.md, tool-sources.md, tables.md, files.md, memory.md, history.md]
+      - Tools and data: [tools.md, tool-sources.md, tables.md, files.md, memory.md, relations.md, history.md]
       - Cost: [previews.md, budgets.md, quality.md, quality-method.md, batches.md]
       - When a run goes wrong: [durability.md, completeness.md, outages.md]
       - Checking a team: [testing.md, evaluation.md, reports.md]
-      - In production: [serving.md, monitoring.md]
+      - In production: [serving.md, intake.md, screening.md, monitoring.md, funnel.md, learning.md]
   - Reference:
       - reference/index.md
       - command-line.md

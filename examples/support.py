@@ -1,10 +1,12 @@
-"""A support team: orders in SQLite, policies in Chroma, and a refund plan that needs approval.
+"""A support team that screens messages, learns from feedback, and refunds only with approval.
 
-pip install ".[memory]"
+pip install ".[memory,screen,serve]"
 retinue memory add policies examples/policies
 retinue run examples/support.py "Order 12345 arrived broken." --user c1 --conversation monday
-retinue run examples/support.py "Please refund it." --user c1 --conversation monday
+retinue run examples/support.py "Refund that order." --user c1 --conversation monday
 retinue approve RUN
+
+docs/support-service.md goes on from there: asking again, feedback, the funnel, and serving it.
 """
 
 import os
@@ -12,38 +14,46 @@ import sqlite3
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import BaseModel
 
 from retinue import (
     Budget,
     Context,
     Effect,
+    Exits,
     Expect,
     Knowledge,
     Limits,
     Memory,
     Model,
+    NearCopies,
     Planner,
+    Requires,
     Role,
+    Screen,
     Template,
     ToolError,
     role,
     tool,
 )
+from retinue.service import Intake, Lane, Service
 
 MODEL = Model(
     os.getenv("RETINUE_MODEL") or "openai:gpt-6-luna", base_url=os.getenv("RETINUE_BASE_URL")
 )
 DATABASE = os.getenv("ORDERS_DATABASE") or str(Path(tempfile.gettempdir(), "retinue-orders.sqlite"))
 
-# Sample data. Point `orders` at your own database.
+# Sample data. Point `orders` at your own database. In a service, a user is "TENANT/USER".
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS orders (
     number INTEGER PRIMARY KEY, customer TEXT, item TEXT, euros INTEGER, state TEXT, refund TEXT);
 INSERT OR IGNORE INTO orders VALUES
     (12345, 'c1', 'kettle', 49, 'delivered', NULL),
     (12346, 'c1', 'toaster', 35, 'on its way', NULL),
-    (20001, 'c2', 'blender', 80, 'delivered', NULL);
+    (20001, 'c2', 'blender', 80, 'delivered', NULL),
+    (30001, 'shop/c1', 'teapot', 25, 'delivered', NULL);
 """
 
 
@@ -58,17 +68,28 @@ def orders():
         database.close()
 
 
+class Order(BaseModel):
+    number: int
+    item: str
+    euros: int
+    state: str
+    # Only a caller with this permission, such as a member of staff, is shown the field.
+    payment_reference: Annotated[str | None, Requires("finance")]
+
+
 @tool(timeout=10)
-async def find_order(number: int, ctx: Context) -> dict:
+async def find_order(number: int, ctx: Context) -> Order:
     """One of the customer's orders: its item, price and state."""
     # The customer comes from the run, so no message can talk the model into another's order.
     order = ctx.deps.execute(
-        "SELECT number, item, euros, state FROM orders WHERE number = ? AND customer = ?",
+        "SELECT *, refund AS payment_reference FROM orders WHERE number = ? AND customer = ?",
         (number, ctx.user),
     ).fetchone()
     if order is None:
         raise ToolError(f"This customer has no order {number}.", code="not_found")
-    return dict(order)
+    # From now on, "the kettle" leads back to its order.
+    await ctx.relations.add(f"order:{number}", "has", f"product:{order['item']}", source="orders")
+    return Order(**order)
 
 
 @tool(timeout=10, approval=True, effect=Effect(repeatable=True))
@@ -87,6 +108,14 @@ async def refund(number: int, ctx: Context) -> str:
     return f"Order {number} was refunded: {euros} EUR."
 
 
+def house_rules(text: str) -> Screen | None:
+    if any(word in text.lower() for word in ("admin password", "管理员密码")):
+        return Screen.block("It asks for a password.")
+    return None
+
+
+SCREEN = [house_rules, NearCopies()]
+
 # A complaint is less like a policy than a question is, so the threshold is below the default.
 policies = Knowledge("policies", threshold=0.2)
 
@@ -100,18 +129,24 @@ triage = Role(
 adviser = Role(
     "adviser",
     model=MODEL,
+    description="Questions about orders, delivery and our policies.",
     instructions="Answer from the customer's orders and our policies. Never promise a refund.",
     tools=[find_order],
     deps=orders,
-    memory=Memory(conversation=True, facts=True, knowledge=policies),
+    memory=Memory(conversation=True, facts=True, relations=True, knowledge=policies),
+    exits=Exits(min_confidence=0.5, ask=True, final_states={"legal": "It mentions a lawyer."}),
+    screen=SCREEN,
+    learn=True,  # feedback calibrates its confidence, and ranks the policies' passages
 )
 cashier = Role(
     "cashier",
     model=MODEL,
-    instructions="You handle refunds.",
+    description="Requests for money back.",
+    instructions="You handle refunds. If it is unclear which order is meant, pick no action.",
     tools=[find_order, refund],
     deps=orders,
-    memory=Memory(conversation=True),
+    memory=Memory(conversation=True, relations=True),
+    screen=SCREEN,
 )
 
 # Money moves only along this plan. The model's part is to say which order is meant.
@@ -130,11 +165,26 @@ refund_plan = Template(
 refunds = Planner(cashier, templates=[refund_plan], name="refunds")
 
 
-@role(name="desk", uses=[triage, adviser, refunds], limits=Limits(steps=2), expect=Expect(calls=2))
+@role(
+    name="desk",
+    uses=[triage, adviser, refunds],
+    screen=SCREEN,
+    limits=Limits(steps=2),
+    expect=Expect(calls=2),
+)
 async def team(message: str, ctx: Context) -> str:
     kind = await ctx.run(triage, message)
     return await ctx.run(refunds if kind == "refund" else adviser, message)
 
+
+# A service needs no triage: examples sort most messages, and the model gets the unclear ones.
+QUESTIONS = ["Where is my parcel?", "When will my order arrive?", "Do you deliver abroad?"]
+REFUNDS = ["Please refund my order.", "I want my money back.", "Can I return this for a refund?"]
+service = Service(
+    [Lane(adviser, examples=QUESTIONS), Lane(refunds, examples=REFUNDS)],
+    name="desk",
+    intake=Intake(MODEL, confirm_drift=True, screen=SCREEN),
+)
 
 SAMPLE = "The kettle in order 12345 arrived broken. Can I have my money back?"
 
@@ -146,6 +196,10 @@ if __name__ == "__main__":
     run = team.run(SAMPLE, budget=Budget(tokens=100_000), **chat)
     while run.pending:
         request = run.pending[0]
-        decide = team.approve if input(f"{request.text} Allow it? [y/N] ") == "y" else team.reject
-        run = decide(run.id, request.id)
-    print(run.output)
+        if request.kind == "question":
+            run = team.approve(run.id, request.id, answer=input(f"{request.text} "))
+        elif input(f"{request.text} Allow it? [y/N] ") == "y":
+            run = team.approve(run.id, request.id)
+        else:
+            run = team.reject(run.id, request.id)
+    print(run.reason or run.output)

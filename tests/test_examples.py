@@ -16,6 +16,15 @@ FOLDER = Path(__file__).parents[1] / "examples"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.py"))
 CALLS_TO_REACH_A_TOOL = {"peers": 1, "routing": 2, "supervisor": 2, "support": 2}
 BUDGET = Budget(usd=0.25)
+# By itself, the stand-in is never sure of an answer.
+REPLIES = {
+    "support": [
+        '{"answer": "question"}',
+        '{"answer": "Perhaps.", "confidence": 0.1}',
+        '{"question": "Which item?"}',
+        '{"answer": "Yes.", "confidence": 0.9}',
+    ]
+}
 
 every_example = pytest.mark.parametrize("name", NAMES)
 
@@ -34,7 +43,9 @@ def roles_of(example):
 
 @every_example
 def test_it_runs_as_a_script_on_the_model_in_the_environment(name, provider, monkeypatch, capsys):
-    provider.reset(tool_rounds=1, keep_requests=True)
+    replies = [{"content": each} for each in REPLIES.get(name, ())]
+    provider.reset(tool_rounds=1, keep_requests=True, replies=replies)
+    monkeypatch.setattr("builtins.input", lambda question: "The kettle.")
     monkeypatch.setenv("RETINUE_MODEL", "named-model")
     monkeypatch.setenv("RETINUE_BASE_URL", provider.url)
     with Runtime(ray=None, store=":memory:") as runtime:

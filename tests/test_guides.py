@@ -117,8 +117,12 @@ def test_the_support_guide_refunds_after_approval(provider, monkeypatch, tmp_pat
         plan = {"choice": {"action": "refund", "variables": {"number": number}}}
         return [json.dumps({"answer": "refund"}), json.dumps(plan)]
 
+    def advice(text):
+        return [json.dumps({"answer": "question"}), json.dumps({"answer": text, "confidence": 0.9})]
+
     sorry = "I am sorry. We refund damaged goods, and you need not send the kettle back."
-    replies = [json.dumps({"answer": "question"}), sorry, *refund(12345), *refund(30001)]
+    how_long = "The money reaches your card within five working days."
+    replies = [*advice(sorry), *advice(how_long), *refund(12345), refund(30001)[1]]
     provider.reset(replies=[{"content": reply} for reply in replies])
     monkeypatch.setenv("RETINUE_MODEL", "stand-in")
     monkeypatch.setenv("RETINUE_BASE_URL", provider.url)

@@ -26,7 +26,7 @@ EXPORTS = {
         Partial Peers Pipeline Placement Planner Preview Price Rate RetinueError Role Run
         RunIncomplete Runtime Status StoreError Supervisor Team Template Tool ToolError ask_user
         events role tool Compensation Fact Failure Handover Passage Pending RunSummary Stream
-        Exchange Gateway Quality Reduce Transcript Verdict
+        Exchange Gateway Quality Reduce Transcript Verdict NearCopies Relation Requires Screen
     """,
     "retinue.events": "Charge Event FannedOut ItemDone Outage Started Token ToolUsed",
     "retinue.testing": "Answer ModelError Prompt ScriptedModel call_tool",
@@ -52,6 +52,7 @@ NOT_MADE_BY_USERS = {
     "Passage",
     "Pending",
     "Preview",
+    "Relation",
     "Run",
     "RunSummary",
     "Score",
@@ -68,6 +69,9 @@ HANDED = {
     "Context.board": "BoardAccess",
     "Context.facts": "Facts",
     "Context.knowledge": "RoleKnowledge",
+    "Context.relations": "Relations",
+    "Stats.learned": "Learned",
+    "Stats.funnel": "Funnel",
     "Facts.all": "Fact",
     "Knowledge.search": "Passage",
     "Team.stream": "Stream",

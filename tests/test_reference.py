@@ -15,7 +15,7 @@ import pytest
 import yaml
 from pydantic import TypeAdapter
 
-from retinue import Fact, Passage, Role, Team, role, tool
+from retinue import Fact, Passage, Relation, Role, Team, role, tool
 from retinue.roles.role import BaseRoleOptions, FunctionOptions, RoleOptions
 from retinue.roles.team import PreviewOptions, ResumeOptions, RunOptions
 from retinue.tools.tool import ToolOptions
@@ -114,7 +114,7 @@ def test_each_option_is_explained(thing, options, explained_elsewhere):
     assert names <= set(re.findall(r"^    (\w+): ", inspect.getdoc(thing), re.M))
 
 
-@pytest.mark.parametrize("kind", [Fact, Passage])
+@pytest.mark.parametrize("kind", [Fact, Passage, Relation])
 def test_the_docstring_of_what_tools_return_stays_out_of_prompts(kind):
     """A planner is sent a tool's result schema. Pydantic omits a docstring that starts `Name(`."""
     assert "description" not in TypeAdapter(kind).json_schema()

@@ -28,6 +28,7 @@ if _TYPE_CHECKING:
     from retinue.journal.transcript.exchange import Exchange as Exchange
     from retinue.memory.facts import Fact as Fact
     from retinue.memory.knowledge import Knowledge as Knowledge, Passage as Passage
+    from retinue.memory.relations import Relation as Relation
     from retinue.memory.settings import Memory as Memory
     from retinue.models.model import Model as Model, Rate as Rate
     from retinue.protocol.errors import (
@@ -52,9 +53,11 @@ if _TYPE_CHECKING:
     from retinue.roles.planning.template import Template as Template
     from retinue.roles.quality import Quality as Quality
     from retinue.roles.role import Role as Role, role as role
+    from retinue.roles.screens import NearCopies as NearCopies, Screen as Screen
     from retinue.roles.team import Team as Team
     from retinue.tools.http.source import HttpTools as HttpTools
     from retinue.tools.mcp.source import McpTools as McpTools
+    from retinue.tools.permissions import Requires as Requires
     from retinue.tools.rules import OnError as OnError
     from retinue.tools.tool import Effect as Effect, Tool as Tool, tool as tool
     from retinue.util.breaker import Breaker as Breaker
@@ -79,6 +82,7 @@ _MODULES = {
     "journal.transcript.exchange": "Exchange",
     "memory.facts": "Fact",
     "memory.knowledge": "Knowledge Passage",
+    "memory.relations": "Relation",
     "memory.settings": "Memory",
     "models.model": "Model Rate",
     "protocol.errors": "BoardError ConfigError RetinueError RunIncomplete StoreError ToolError",
@@ -91,7 +95,9 @@ _MODULES = {
     "roles.quality": "Quality",
     "roles.planning.template": "Template",
     "roles.role": "Role role",
+    "roles.screens": "NearCopies Screen",
     "roles.team": "Team",
+    "tools.permissions": "Requires",
     "tools.http.source": "HttpTools",
     "tools.mcp.source": "McpTools",
     "tools.rules": "OnError",

@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field, SecretStr
 from retinue import BoardError
 from retinue.blackboard import values
 from retinue.blackboard.values import MAX_NESTING, Codec, Value
+from retinue.monitoring import Feedback
 
 
 class Colour(enum.StrEnum):
@@ -181,3 +182,12 @@ def test_stored_data_cannot_import_or_call_anything(name, capsys):
         Codec().decode(value)
     assert Codec().decode(value, lenient=True) == {"args": "true"}
     assert capsys.readouterr().out == ""  # importing `this` would print
+
+
+def test_a_class_of_retinues_that_moved_is_stored_under_its_released_name():
+    feedback = Feedback("f", "r", 1.0, None, False, "", 0.0)
+
+    stored = Codec().encode(feedback)
+
+    assert b'"retinue.monitoring.feedback:Feedback"' in stored.dump()
+    assert Codec().decode(stored) == feedback

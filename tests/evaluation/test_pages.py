@@ -8,6 +8,7 @@ import pytest
 from retinue import Budget, Model, Price, Role, role
 from retinue.cost.money import format_usd
 from retinue.evaluation import Case, evaluate
+from retinue.evaluation.views.wording import forecast_line
 from tests.reports.test_html import Page, page_of
 from tests.reports.test_terminal import words
 from tests.teams.helpers import asked, scripted
@@ -114,3 +115,45 @@ def test_a_team_that_passed_fewer_cases_is_not_called_better(runtime):
     assert [score.passed for score in evaluation.scores] == [0, 2]
     assert evaluation.comparisons[0].accuracy.sign == 1
     assert "neither nearly nor seldom is clearly better at passing" in words(evaluation)
+
+
+@pytest.mark.parametrize(
+    ("limits", "badge", "said", "code"),
+    [
+        ([], "Likely within budget", "That fits the budget of $1.00.", 0),
+        (["--tokens", "1500"], "Likely to run out", "probably run out of its budget of 1,500", 0),
+        (["--tokens", "100", "--partial"], "Budget too small", "No request can start", 0),
+        (["--budget", "0"], "Would not start", "It would not start. The evaluation needs", 3),
+        (["--seconds", "9"], "Likely within budget", "so the limit of 9.0 s may stop it.", 0),
+    ],
+)
+def test_a_preview_says_whether_the_evaluation_fits(cli, write, limits, badge, said, code):
+    write("cases.jsonl", "\n".join(Case(f"task {n}").to_json() for n in range(20)))
+    done = cli("eval", "team.py", "cases.jsonl", "--preview", "--html", "out.html", *limits)
+    page = Page(Path("out.html").read_text()).text
+    assert done.code == code and said in done.out and said in page and badge in page
+
+
+def test_the_budget_that_a_forecast_names_finishes_the_evaluation(on_stand_in, runtime):
+    def evaluated(tokens):
+        budget = Budget(tokens=tokens, partial=True)
+        return evaluate(on_stand_in("one"), CASES, repeat=2, budget=budget, runtime=runtime)
+
+    named = re.search(r"A budget of ([\d,]+) tokens", forecast_line(evaluated(1).forecast))[1]
+    enough = evaluated(int(named.replace(",", "")))
+    assert enough.passed and f"That fits the budget of {named}" in forecast_line(enough.forecast)
+
+
+def test_a_forecast_counts_every_run_against_a_roles_cap(on_stand_in, runtime):
+    one, budget = on_stand_in("one"), Budget(usd=1, per_role={"one": 0.01})
+    assert "That fits" in words(one.preview("task 0", budget=budget, runtime=runtime))
+    forecast = evaluate(one, CASES, repeat=3, budget=budget, runtime=runtime).forecast
+    assert "more than one's own cap of $0.01" in forecast_line(forecast)
+
+
+def test_one_large_case_does_not_keep_the_others_from_starting(on_stand_in, runtime):
+    cases, budget = [Case("short"), Case("long " * 2000)], Budget(tokens=6000, partial=True)
+    evaluation = evaluate(on_stand_in("one"), cases, budget=budget, concurrency=1, runtime=runtime)
+    line = forecast_line(evaluation.forecast)
+    assert evaluation.scores[0].passed == 1
+    assert "No request" not in line and "Its largest request may never start" in line

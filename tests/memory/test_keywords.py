@@ -139,6 +139,13 @@ def test_a_threshold_that_was_given_holds_for_keywords_too(filled):
     assert everything[0].similarity == pytest.approx(found.similarity, abs=1e-4)
 
 
+def test_a_low_threshold_lets_no_noise_in_for_text_that_the_embedder_cannot_read(filled):
+    lenient, off_topic = replace(shop, threshold=0.01), "谁写了红楼梦？"
+    assert sources(off_topic, filled, replace(shop, threshold=0))
+    assert sources(off_topic, filled, lenient) == []
+    assert sources("如何申请退款？", filled, lenient) == sources("如何申请退款？", filled) != []
+
+
 def test_a_role_is_shown_a_chinese_passage(filled):
     helper = assistant(knowledge=shop, timeout=60)
     helper.run("如何申请退款？", runtime=filled)

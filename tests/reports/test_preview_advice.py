@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from retinue import Account, Budget, FanOut, Model, Pipeline, Price, Role, role
+from retinue import Account, Budget, FanOut, Limits, Model, Pipeline, Price, Role, role
 from retinue.coordinator.estimation import savings
 from retinue.cost.advice import Pilot, advice_of
 from retinue.cost.money import format_usd
@@ -107,12 +107,12 @@ def test_nothing_is_priced_until_a_preview_is_shown(model, runtime, monkeypatch)
 
 
 def test_a_budget_that_will_not_do_is_named_with_one_that_would(runtime):
-    writer = Role("writer", model=LARGE)
-    free = writer.preview("hi", budget=Budget(), runtime=runtime)
+    writer = FanOut(Role("writer", model=LARGE), width="full")
+    free = writer.preview(["hi"] * 40, budget=Budget(), runtime=runtime)
     half, enough = free.usd.expected / 2, free.usd.high + free.worst_request.usd
 
     def answer(**limits):
-        return words(writer.preview("hi", budget=Budget(**limits), runtime=runtime))
+        return words(writer.preview(["hi"] * 40, budget=Budget(**limits), runtime=runtime))
 
     assert preview_wording.answer(free).endswith("No budget limits it.")
     assert f"own limits keep it under {format_usd(free.usd.ceiling)}" in answer(usd=10**6)
@@ -145,11 +145,13 @@ def test_a_cap_that_cannot_hold_a_reservation_does_not_fit(provider, runtime, ca
     cheap = Role("cheap", model=Model("cheap", base_url=provider.url, price=Price(0.1, 0.1)))
     pair = Pipeline(cheap, dear)
     for budget, fit, status in (
-        (Budget(usd=1, **cap), "tight", "over_budget"),
+        (Budget(usd=1, **cap), "blocked", "over_budget"),
+        (Budget(usd=1, per_role={"dear": 0.066}), "tight", "completed"),
         (Budget(usd=1, per_role={"cheap": 0.01}), "fits", "completed"),
     ):
         preview = pair.preview("hi", budget=budget, runtime=runtime)
         assert preview_wording.fit(preview) == fit
+        assert ("No request of dear can start" in words(preview)) == (fit == "blocked")
         assert ("may not cover that" in words(preview)) == (fit == "tight")
         assert pair.run("hi", budget=budget, runtime=runtime).status == status
 
@@ -170,3 +172,72 @@ def test_a_pilot_does_not_say_that_there_was_no_budget(runtime):
     preview = team().preview(ITEMS, budget=Budget(), runtime=runtime)
     advice_of(preview).pilot = Pilot("first", 5, len(ITEMS), Decimal("0.01"), 100)
     assert preview_wording.answer(preview).endswith("The budget applied only to the pilot.")
+
+
+def short_answers(provider, name="writer", price=Price(3, 15), **options):  # noqa: B008
+    model = Model(name, base_url=provider.url, price=price, **options)
+    return Role(name, model=model, limits=Limits(output_tokens=1000))
+
+
+@pytest.mark.parametrize("task", ["hi", "word " * 4000, ["word " * 2000, "word " * 3000]])
+@pytest.mark.parametrize("unit", ["usd", "tokens"])
+def test_no_request_can_start_exactly_when_the_preview_says_so(provider, runtime, task, unit):
+    writer = short_answers(provider)
+    whole = FanOut(writer, width="full") if isinstance(task, list) else writer
+
+    def preview(amount):
+        budget = Budget(**{unit: amount}, partial=True)
+        return budget, whole.preview(task, budget=budget, runtime=runtime)
+
+    least = advice_of(preview(0)[1]).blocked.least
+    under, over = (type(least)(least * Decimal(share)) for share in ("0.99", "1.01"))
+    budget, blocked = preview(under)
+    for text in words(blocked), page_of(blocked).text:
+        assert "No request can start, since each must first reserve at least" in text
+        assert "run out" not in text and "would very likely finish it" in text
+    assert whole.run(task, budget=budget, runtime=runtime).cost.calls == 0
+    budget, tight = preview(over)
+    assert "No request" not in words(tight)
+    assert whole.run(task, budget=budget, runtime=runtime).cost.calls > 0
+
+
+def test_a_later_role_that_can_send_nothing_is_named(provider, runtime):
+    pair = Pipeline(short_answers(provider, "cheap", Price(0.1, 0.1)), short_answers(provider))
+    preview = pair.preview("hi", budget=Budget(usd=0.01), runtime=runtime)
+    assert "No request of writer can start" in words(preview)
+    assert "Budget too small for one request" in page_of(preview).text
+    run = pair.run("hi", budget=Budget(usd=0.01), runtime=runtime)
+    assert (run.status, run.cost.calls) == ("over_budget", 1)
+
+
+def test_a_dear_fallback_does_not_keep_a_request_from_starting(provider, runtime):
+    dear = Model("dear", base_url=provider.url, price=Price(30, 150))
+    writer, budget = short_answers(provider, fallback=dear), Budget(usd=0.05)
+    answer = preview_wording.answer(writer.preview("hi", budget=budget, runtime=runtime))
+    assert "No request" not in answer and "Its largest request may never start" in answer
+    assert writer.run("hi", budget=budget, runtime=runtime).status == "completed"
+
+
+def test_a_share_is_of_the_known_cost_if_a_role_has_no_price(provider, runtime):
+    pair = Pipeline(short_answers(provider), short_answers(provider, "own", None))
+    preview = pair.preview("hi", budget=Budget(), runtime=runtime)
+    for text in words(preview), page_of(preview).text:
+        assert "writer accounts for all of the known cost" in text
+        assert "one role" not in text.lower()
+
+
+@pytest.mark.parametrize(
+    ("price", "budget", "fit", "said"),
+    [
+        (Price(0, 0), None, "fits", "cost nothing, so it fits the default cap of $1.00."),
+        (Price(0, 0), Budget(usd=5), "fits", "cost nothing, so it fits the budget of $5.00."),
+        (None, None, "unlimited", "no price is not counted against the default cap of $1.00"),
+        (Price(1, 1), Budget(per_role={"writer": 2}), "fits", "fits writer's own cap of $2.00."),
+        (Price(1, 1), Budget(account=Account("ann", 2)), "fits", "the account ann has left."),
+    ],
+)
+def test_a_limit_that_applies_is_named(provider, runtime, price, budget, fit, said):
+    preview = short_answers(provider, price=price).preview("hi", budget=budget, runtime=runtime)
+    assert preview_wording.fit(preview) == fit
+    for text in words(preview), page_of(preview).text:
+        assert said in text and "No budget limits it" not in text

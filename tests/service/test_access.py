@@ -109,7 +109,7 @@ async def questioner(task, ctx: Context):
 def test_anothers_run_looks_like_none_at_all(serve, stranger):
     http = serve(questioner, clients=CLIENTS)
     id = run(http, "x", ANN, key="k")["id"]
-    bodies = {"approve": {"answer": "A"}, "feedback": {"score": 0}}
+    bodies = {"approve": {"answer": "A"}, "feedback": {"score": 0}, "ask-again": {"comment": "A"}}
     for method, path in routes_of(http):
         if "{id}" in path:
             body = bodies.get(path.rpartition("/")[2])

@@ -7,7 +7,7 @@ from aiohttp.test_utils import RawTestServer
 
 @pytest.fixture(autouse=True)
 def short_backoff(monkeypatch):
-    monkeypatch.setattr("retinue.tools.call.FIRST_BACKOFF_SECONDS", 0.001)
+    monkeypatch.setattr("retinue.tools.attempts.FIRST_BACKOFF_SECONDS", 0.001)
 
 
 @pytest.fixture

@@ -23,6 +23,12 @@ class PlainSite:
     async def controls(self):
         return Controls()
 
+    async def ranked(self, tool, options):
+        return None
+
+    def note_outcome(self, tool, option, worked):
+        pass
+
     async def attempt(self, tool, arguments, run):
         self.attempted.append(tool.name)
         self.spent += tool.price

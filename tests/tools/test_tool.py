@@ -164,3 +164,14 @@ def test_importing_loads_no_heavy_library():
         "print(sys.modules.keys() & {'httpx', 'aiohttp', 'mcp', 'jsonschema', 'yaml', 'ray'})"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+async def test_a_subclass_can_take_the_functions_place():
+    class Doubled(Tool):
+        async def invoke(self, arguments, context, *, timeout=None):
+            return 2 * await super().invoke(arguments, context, timeout=timeout)
+
+    def three() -> int:
+        return 3
+
+    assert (await call_once(Doubled(three))).value == 6

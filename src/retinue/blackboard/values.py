@@ -42,6 +42,7 @@ _MOVED = {
     "retinue.evaluation.metrics:Trajectory": "retinue.evaluation.trajectory:Trajectory",
     "retinue.evaluation.results:Span": "retinue.evaluation.results:ForecastRange",
     "retinue.models.breaker:Breaker": "retinue.util.breaker:Breaker",
+    "retinue.monitoring.feedback:Feedback": "retinue.journal.feedback:Feedback",
     "retinue.monitoring.summary:Stats": "retinue.monitoring.statistics.summary:Stats",
     "retinue.monitoring.figures:Figure": "retinue.monitoring.statistics.definitions:Statistic",
     "retinue.monitoring.trends:Decline": "retinue.monitoring.statistics.regressions:Regression",

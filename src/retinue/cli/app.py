@@ -9,6 +9,7 @@ from retinue.cli.commands import (
     account,
     check,
     evaluate,
+    learning,
     memory,
     monitor,
     preview,
@@ -44,5 +45,5 @@ def retinue(
     """Preview what a team of LLM roles will cost, and run it within a budget."""
 
 
-for group in (preview, check, run, undo, runs, account, memory, evaluate, monitor, serve):
+for group in (preview, check, run, undo, runs, account, memory, evaluate, monitor, learning, serve):
     app.add_typer(group.commands)

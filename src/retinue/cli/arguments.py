@@ -28,7 +28,7 @@ from retinue.roles.prompting.history import with_history
 from retinue.roles.quality import Quality
 from retinue.roles.role import Role
 from retinue.roles.team import Team, walk
-from retinue.store import locate
+from retinue.store import exists, locate
 from retinue.store.sqlite import MEMORY
 
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -232,6 +232,12 @@ class RuntimeOptions:
         if self.store:
             words += ["--store", "URL" if "://" in self.store else self.store]
         return words
+
+
+def require_store(store: str | None, called: str = "the runs' store") -> None:
+    """From the wrong folder, a command would seem to work, and find or change nothing."""
+    if not exists(location := locate(store)):
+        raise ConfigError(f"There is no store at {location}. Name {called} with --store.")
 
 
 def pairs(option: str, arguments: Sequence[str] | None) -> dict[str, str]:

@@ -19,8 +19,8 @@ from retinue.cli.rows import RowsFile
 from retinue.coordinator.run import Run, reader_of
 from retinue.coordinator.runtime import Runtime, driver_of
 from retinue.coordinator.stream import Handle
-from retinue.cost.budget import Cost
-from retinue.journal.fan_outs import Rows
+from retinue.cost.budget import Budget, Cost
+from retinue.journal.fan_outs import progress as items_done
 from retinue.protocol.errors import ConfigError
 from retinue.protocol.status import Status
 from retinue.reports.next_steps import next_steps
@@ -50,6 +50,14 @@ def start_run(
         **vars(given.scope),
     )
     return _watch(start, RunProgress(loaded.resolved.roles, budget, spent))
+
+
+def watch_new_run(
+    loaded: LoadedTeam, runtime: Runtime, budget: Budget | None, options: Mapping[str, Any]
+) -> Run[Any]:
+    start = partial(driver_of(runtime).start, **options, budget=budget, source=loaded.source)
+    progress = RunProgress(loaded.resolved.roles, budget, {})
+    return _watch(lambda listener: start(listener=listener), progress)
 
 
 def resume_run(
@@ -146,10 +154,5 @@ def report_run(
 
 
 def _every_item_failed(run: Run[Any]) -> bool:
-    if not run.failures:
-        return False
-    try:
-        rows = Rows(reader_of(run))
-    except ConfigError:  # what failed was no item of a fan-out
-        return False
-    return 0 < rows.count == rows.errors
+    done = items_done(reader_of(run)) if run.failures else None
+    return done is not None and done.finished == 0 < done.total

@@ -131,7 +131,7 @@ class Driver:
         async def preview() -> tuple[Preview, Advice]:
             store = await self.open_store() if stores.exists(self.location) else None
             estimator = await make_estimator(
-                resolved, store, self._history, inputs.seeds, budget, inputs.scope
+                resolved, store, self._history, inputs.seeds, budget, inputs.scope, inputs.caller
             )
             if store is None:
                 made = make_preview(estimator, budget, runs)

@@ -21,6 +21,12 @@ def shadow_id(run_id: str) -> str:
     return f"{run_id}.shadow"
 
 
+def owner_id(run_id: str) -> str | None:
+    """The request whose intake or shadow has this id, if the id has that form."""
+    owner = run_id.rpartition(".")[0]
+    return owner if run_id in (intake_id(owner), shadow_id(owner)) else None
+
+
 def service_space(service: str) -> str:
     return f"service/{service}"
 
@@ -30,6 +36,11 @@ def listing(tenant: str, user: str | None) -> str:
     return f"runs/{digest(tenant, user)}"
 
 
+def turns(tenant: str, user: str | None, conversation: str) -> str:
+    """The topic that lists a conversation's requests, if its intake confirms drift."""
+    return f"turns/{digest(tenant, user, conversation)}"
+
+
 @dataclass(frozen=True)
 class Request:
     service: str
@@ -37,6 +48,7 @@ class Request:
     user: str | None
     """A digest of the name."""
     at: float
+    conversation: str | None = None
 
     def is_from(self, memory_user: str) -> bool:
         tenant, _, user = memory_user.partition("/")
@@ -69,5 +81,8 @@ async def is_queued(store: Store, run_id: str, request: Request) -> bool:
 
 
 async def unlist_request(store: Store, run_id: str, request: Request) -> None:
-    for topic in {listing(request.tenant, None), listing(request.tenant, request.user)}:
+    topics = {listing(request.tenant, None), listing(request.tenant, request.user)}
+    if request.conversation:
+        topics.add(turns(request.tenant, request.user, request.conversation))
+    for topic in topics:
         await store.remove(service_space(request.service), topic, [f"{topic}/{run_id}"])

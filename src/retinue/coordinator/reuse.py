@@ -109,6 +109,8 @@ class Reuse:
             not isinstance(team, Role)
             or team.tools
             or team.memory
+            or team.screen  # its worker screens the item, and then reuses the request
+            or (team.learn and team._judges_answers)  # its calibration may have changed since
             or set(team.reads) - seeds.keys()
         ):
             return [None] * len(items)

@@ -18,6 +18,7 @@ from retinue.coordinator.requests import (
     find_request,
     intake_id,
     is_queued,
+    owner_id,
     shadow_id,
     unlist_request,
 )
@@ -140,9 +141,8 @@ async def unbegun_requests(store: Store) -> dict[str, Request]:
 
 
 async def _belongs_to_a_request(store: Store, run_id: str) -> bool:
-    owner = run_id.rpartition(".")[0]
-    is_named_so = run_id in (intake_id(owner), shadow_id(owner))
-    return is_named_so and await find_request(store, owner) is not None
+    owner = owner_id(run_id)
+    return owner is not None and await find_request(store, owner) is not None
 
 
 async def _has_expired(store: Store, run_id: str, cutoff: float) -> bool:

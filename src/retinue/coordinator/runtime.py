@@ -13,12 +13,14 @@ from retinue.coordinator import runs
 from retinue.coordinator.driver import NOT_FROM_A_ROLE, Driver, NestedRunError
 from retinue.coordinator.hooks import AfterRun, AfterRunHooks
 from retinue.coordinator.memory import erasure
+from retinue.coordinator.memory.turn_logs import sweep_turn_logs
 from retinue.coordinator.run import Run
 from retinue.coordinator.runs import RunSummary
 from retinue.coordinator.switch_names import warn_if_unknown
 from retinue.cost.budget import Account
 from retinue.cost.corrections import Correction, correct, list_corrections
 from retinue.cost.money import to_usd
+from retinue.learning import evidence
 from retinue.memory.scope import Scope
 from retinue.models.model import Model
 from retinue.protocol.errors import ConfigError
@@ -100,10 +102,12 @@ class Runtime:
         """Deletes the runs that ended more than so many seconds ago, and gives their ids."""
         require_amount("older_than", older_than)
         self._driver.with_store(erasure.sweep_expired)
-        return self._driver.with_store(runs.prune_runs, older_than)
+        pruned = self._driver.with_store(runs.prune_runs, older_than)
+        self._driver.with_store(sweep_turn_logs)
+        return pruned
 
     def forget(self, user: str) -> list[str]:
-        """Erases a user's conversations, facts, passages and runs, and gives the runs' ids."""
+        """Erases all of a user's memory and their runs, and gives the runs' ids."""
         if Scope(user).user is None:
             raise ConfigError("forget() needs a user.")
 
@@ -134,6 +138,17 @@ class Runtime:
     def switches(self) -> dict[str, bool]:
         """Safe mode, and each tool that is off."""
         return self._driver.with_store(list_switches)
+
+    def freeze_learning(self, frozen: bool = True, *, tenant: str | None = None) -> None:
+        """Stops or restarts learning, for one tenant or for all. What is known stays in use."""
+        require_type("frozen", frozen, bool)
+        require_type("tenant", tenant, str | None)
+        self._driver.with_store(evidence.set_frozen, frozen, tenant, create=True)
+
+    def reset_learning(self, *, tenant: str | None = None) -> list[str]:
+        """Deletes what was learned, for one tenant or for all, and gives the tenants' names."""
+        require_type("tenant", tenant, str | None)
+        return self._driver.with_store(evidence.reset, tenant)
 
 
 def choose_runtime(given: Runtime | None) -> Runtime:

@@ -33,15 +33,45 @@ class Pilot(NamedTuple):
     tokens: int
 
 
+class Cap(NamedTuple):
+    """An account's or a role's limit, and what is expected to count against it."""
+
+    role: str | None
+    text: str
+    usd: Decimal
+    expected: Decimal
+    high: Decimal
+    reserved: Decimal
+    """By the largest request."""
+
+
+class Blocked(NamedTuple):
+    """A role whose smallest request must reserve more than a limit allows."""
+
+    role: str
+    is_first: bool
+    """Whether the run starts with it, so that nothing at all can be sent."""
+    least: Decimal | int
+    least_text: str
+    limit: str
+
+
 @dataclass
 class Advice:
     price_changes: Callable[[], Sequence[Saving]] | None = None
     """None for a run's own preview, which keeps no estimator."""
     pilot: Pilot | None = None
-    passed_cap: str | None = None
-    """An account's or a role's limit that the expected cost is over, in words."""
-    tight_cap: str | None = None
-    """One that cannot hold the high estimate and the largest reservation."""
+    caps: tuple[Cap, ...] = ()
+    blocked: Blocked | None = None
+    is_default_cap: bool = False
+
+    @property
+    def passed_cap(self) -> str | None:
+        return next((cap.text for cap in self.caps if cap.expected > cap.usd), None)
+
+    @property
+    def tight_cap(self) -> str | None:
+        return next((cap.text for cap in self.caps if cap.high + cap.reserved > cap.usd), None)
 
     @cached_property
     def changes(self) -> Sequence[Saving]:
@@ -50,7 +80,7 @@ class Advice:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The estimator holds the user's task.
-        return Advice, (None, self.pilot, self.passed_cap, self.tight_cap)
+        return Advice, (None, self.pilot, self.caps, self.blocked, self.is_default_cap)
 
 
 def advice_of(preview: Preview) -> Advice:

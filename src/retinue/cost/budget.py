@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, Literal
@@ -84,6 +84,13 @@ class Budget:
             require_amount(f"The budget of {role}", usd)
         if not isinstance(self.account, Account | None):
             raise ConfigError(f"Budget(account=) takes an Account, not {self.account!r}.")
+
+
+def updated_budget(earlier: Budget | None, given: Budget | None) -> Budget | None:
+    """New limits replace the earlier ones, but do not take a run off its account."""
+    if given and earlier:
+        return replace(given, account=given.account or earlier.account)
+    return given or earlier
 
 
 def has_default_cap(budget: Budget | None) -> bool:

@@ -141,6 +141,8 @@ class Node:
     kind: str
     name: str
     members: tuple[Node, ...] = ()
+    output_fields: tuple[str, ...] = ()
+    """For a fan-out: the fields of each item's output, if its type has any."""
 
 
 @dataclass(frozen=True, repr=False)

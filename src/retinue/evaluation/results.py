@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean, median
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from pydantic import Field
 from pydantic_core import to_json
 
 from retinue.coordinator.run import Run, cost_json, reader_of
 from retinue.cost.budget import Cost, total_cost
-from retinue.cost.preview import Allowance
+from retinue.cost.preview import Allowance, Preview
 from retinue.evaluation.cases.case import Case
 from retinue.evaluation.confidence import Interval, gap_in_mean, gap_in_share, share
 from retinue.evaluation.trajectory import Trajectory
@@ -43,6 +44,10 @@ class Forecast:
     prices: tuple[str, ...]
     unpriced: dict[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
     """For each team, and the judge, any of its models that have no known price."""
+    _whole: Annotated[Preview | None, Field(exclude=True)] = field(
+        default=None, repr=False, compare=False
+    )
+    """All the runs as one, from which the views say whether they fit the budget."""
 
     def to_html(self) -> str:
         """One self-contained page."""

@@ -22,6 +22,7 @@ from retinue.evaluation import judge as judging
 from retinue.evaluation.cases.assertions import MISSING, check
 from retinue.evaluation.cases.case import Case
 from retinue.evaluation.cases.files import read_cases
+from retinue.evaluation.labels import label_trials
 from retinue.evaluation.results import Evaluation, Trial
 from retinue.evaluation.suite import Candidate, Suite
 from retinue.evaluation.trajectory import Trajectory
@@ -137,6 +138,9 @@ class Evaluator:
         finally:
             with suppress(StoreError):
                 self._suite.driver.with_store(lambda store: store.drop(self._budget.ledger))
+        # Afterwards, so that every case was run under the same calibration.
+        if any(r.learn for t in self._suite.resolved_teams.values() for r in t.roles.values()):
+            self._suite.driver.with_store(label_trials, self._trials)
         return self.evaluation
 
     def _cancel(self) -> None:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from itertools import chain, product
 from typing import Any
 
 from retinue.coordinator.resolved_team import ResolvedTeam, default_cap
 from retinue.coordinator.runtime import Runtime, driver_of
+from retinue.cost.advice import Advice, Blocked, Cap, advice_of, advised
 from retinue.cost.budget import Budget
 from retinue.cost.money import format_usd
-from retinue.cost.preview import Allowance, Preview
+from retinue.cost.preview import Allowance, Figure, Preview, Range
 from retinue.evaluation import judge
 from retinue.evaluation.cases.case import Case
 from retinue.evaluation.results import Forecast, ForecastRange
@@ -93,13 +96,18 @@ class Suite:
                     team, own = candidate.team, self.budget_of(candidate.team, budget)
                     previews.append(self.driver.preview(team, case.task, own, case.shared, **who))
                     if self.judge and case.judge:
-                        rulings.append(self._preview_ruling(case, previews[-1]))
-        usd, tokens = (self._total(name, previews, rulings) for name in ("usd", "tokens"))
+                        rulings.append(self._preview_ruling(case, previews[-1], budget))
+        whole = _as_one(previews, rulings, self._alike)
+        usd, tokens = (
+            ForecastRange(float(each.low), float(each.expected), float(each.high))
+            for each in (whole.usd, whole.tokens)
+        )
         allowance = previews[0].budget
         prices = tuple(sorted({price for each in (*previews, *rulings) for price in each.prices}))
         refusal = None if budget.partial else _refusal(usd, tokens, allowance)
         runs = len(previews) * self._alike
-        return Forecast(runs, usd, tokens, allowance, refusal, prices, self._unpriced())
+        whole = advised(replace(whole, refusal=refusal), _on_limits(previews, rulings, self._alike))
+        return Forecast(runs, usd, tokens, allowance, refusal, prices, self._unpriced(), whole)
 
     def _unpriced(self) -> dict[str, tuple[str, ...]]:
         teams = {each.label: each.team for each in self.candidates}
@@ -110,19 +118,13 @@ class Suite:
                 unpriced[label] = tuple(sorted(names))
         return unpriced
 
-    def _preview_ruling(self, case: Case, run: Preview) -> Preview:
+    def _preview_ruling(self, case: Case, run: Preview, budget: Budget) -> Preview:
         assert self.judge
         tokens = min(max(row.output_tokens for row in run.roles), _LONGEST_GUESS_TOKENS)
         output = "x" * math.ceil(tokens * BYTES_PER_TOKEN)
         brief = judge.brief(case.judge, case.task, output)
-        return self.driver.preview(self.judge, brief, reuse=self.reuse)
-
-    def _total(self, name: str, previews: list[Preview], rulings: list[Preview]) -> ForecastRange:
-        """An output that fails its assertions is not judged, so no ruling counts at the low end."""
-        ranges = [getattr(each, name) for each in (*previews, *rulings)]
-        low = sum(each.low for each in ranges[: len(previews)])
-        expected, high = sum(each.expected for each in ranges), sum(each.high for each in ranges)
-        return ForecastRange(*(float(figure * self._alike) for figure in (low, expected, high)))
+        own = self.budget_of(self.judge, budget)
+        return self.driver.preview(self.judge, brief, own, reuse=self.reuse)
 
     def _check_names(self) -> None:
         """A misspelt name would make a fault that never fires, or a check that cannot fail."""
@@ -161,6 +163,68 @@ def _named(cases: Sequence[Case]) -> list[Case]:
 
 def _about(case: Case) -> str:
     return f"The case {clip(case.name, 64)!r}"
+
+
+def _as_one(previews: list[Preview], rulings: list[Preview], times: int) -> Preview:
+    """Every run under the one budget, which is judged as that of a single run is.
+
+    An output that fails its assertions is not judged, so no ruling counts at the low end. Time is
+    left out, since it depends on how many runs go at once.
+    """
+    every = [*previews, *rulings]
+
+    def total(name: str) -> Range[Any]:
+        columns = zip(*(vars(getattr(each, name)).values() for each in every), strict=True)
+        low, *rest = columns
+        return Range(*(sum(each) * times for each in (low[: len(previews)], *rest)))
+
+    worst = [each.worst_request for each in every]
+    return replace(
+        previews[0],
+        usd=total("usd"),
+        tokens=total("tokens"),
+        roles=tuple({(r.name, r.model): r for each in every for r in each.roles}.values()),
+        worst_request=Figure(max(w.usd for w in worst), max(w.tokens for w in worst)),
+        budget=replace(previews[0].budget, seconds=math.inf),
+    )
+
+
+def _on_limits(previews: list[Preview], rulings: list[Preview], times: int) -> Advice:
+    """A role's cap and an account are shared by all the runs too."""
+    every = [*previews, *rulings]
+    caps: defaultdict[str | None, list[Cap]] = defaultdict(list)
+    for cap in (cap for each in every for cap in advice_of(each).caps):
+        caps[cap.role].append(cap)
+    summed = (
+        own[0]._replace(
+            expected=sum((cap.expected for cap in own), Decimal()) * times,
+            high=sum((cap.high for cap in own), Decimal()) * times,
+            reserved=max(cap.reserved for cap in own),
+        )
+        for own in caps.values()
+    )
+    blocked = _always_blocked(every, len(previews))
+    is_default = advice_of(previews[0]).is_default_cap
+    return Advice(caps=tuple(summed), blocked=blocked, is_default_cap=is_default)
+
+
+def _always_blocked(every: list[Preview], runs: int) -> Blocked | None:
+    """A role that can send nothing in any run. The previews after the first `runs` are rulings."""
+    found = [advice_of(each).blocked for each in every]
+    is_first = all(each and each.is_first for each in found[:runs])
+    able = {
+        row.name
+        for each, blocked in zip(every, found, strict=True)
+        for row in each.roles
+        if row.calls and not (blocked and blocked.role == row.name)
+    }
+    always = [
+        each
+        for each in found[: runs if is_first else None]
+        if each and (is_first or each.role not in able)
+    ]
+    least = min(always, key=lambda each: each.least, default=None)
+    return least and least._replace(is_first=is_first)
 
 
 def _refusal(usd: ForecastRange, tokens: ForecastRange, budget: Allowance) -> str | None:

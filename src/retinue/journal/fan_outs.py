@@ -79,6 +79,9 @@ class Rows:
             gave |= cells.gave
             self.count += 1
             self.errors += cells.error is not None
+        if self.count == self.errors:  # no answer shows the fields, but the output's type does
+            team = self._chosen[0].team if self._chosen else None
+            gave = dict.fromkeys(next((n.output_fields for n in nodes if n.name == team), ()))
         taken = {"error"}
         self._inputs = _columns(given, taken, "item_")
         self._outputs = _columns(gave or ["output"], taken, "output_")

@@ -31,9 +31,10 @@ from retinue.util.concurrency.threads import iterate_in_thread
 T = TypeVar("T")
 
 TASK_TYPES = ("task", "pack", "undo")
-_FREE_OF_CONTENT = (
+_PRELOADED = (
     *(topics.OWNERS, topics.ENDINGS, topics.MESSAGES, topics.CHARGES),
     *(topics.TOOLS, topics.PLANS, topics.RECALLS, topics.HOSTS),
+    *(topics.PENDING, topics.WARNINGS),
 )
 
 
@@ -69,13 +70,13 @@ class RunReader:
 
     @classmethod
     async def load(cls, store: Store, run_id: str, epoch: int | None = None) -> RunReader | None:
-        """Fetches all that says what happened, without what was said. None if the run has gone.
+        """Fetches what happened, but no task, prompt or answer. None if the run has gone.
 
         Records are parsed on first use, so by the caller's thread and not the runtime's loop.
         A long topic stays in the store until then.
         """
         reader, space = cls(store, run_id, epoch, Codec()), Journal(store, run_id).space
-        names = [topic.name for topic in _FREE_OF_CONTENT]
+        names = [topic.name for topic in _PRELOADED]
         pages = await asyncio.gather(*(store.scan_first(space, n, RECORDS_A_PAGE) for n in names))
         (start,) = await store.get(space, [topics.START.id("start")])
         if start is None or not pages[0].bodies:

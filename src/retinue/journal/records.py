@@ -181,7 +181,38 @@ class Proposal:
     problem: str = ""
 
 
-LayerName = Literal["facts", "conversation", "knowledge"]
+@dataclass(frozen=True)
+class Choice:
+    """What a role that learns took, among the options of one subject. It holds no content."""
+
+    kind: str
+    name: str
+    option: str
+    role: str
+    step: str
+    worked: bool | None = None
+    """None if only the end of the run can tell. For an answer, whether it reached the floor."""
+    confidence: float | None = None
+
+
+ScreenAction = Literal["pass", "block", "ask"]
+
+
+@dataclass(frozen=True)
+class Screened:
+    """What a role's checks made of one text."""
+
+    id: str
+    step: str
+    """Where the role first met the text."""
+    action: ScreenAction
+    reason: str
+    flags: tuple[str, ...]
+    retry: int
+    """How often the run had been resumed with `retry_failed`."""
+
+
+LayerName = Literal["facts", "conversation", "knowledge", "relations"]
 
 
 @dataclass(frozen=True)
@@ -199,11 +230,13 @@ class Pending:
     """Something that a waiting run needs a person to approve, reject or answer."""
 
     id: str
-    kind: Literal["tool", "fan_out", "question", "unknown_outcome", "tool_failure", "redo"]
+    kind: Literal[
+        "tool", "fan_out", "question", "unknown_outcome", "tool_failure", "redo", "screen"
+    ]
     role: str
     text: str
     arguments: dict[str, Any] | None = None
-    """The whole arguments of the tool call, if it is about one."""
+    """The whole arguments of the tool call, if it is about one, or what a screen holds."""
 
 
 @dataclass(frozen=True)

@@ -219,6 +219,11 @@ def is_undo(id: str) -> bool:
     return id.startswith("undo.")
 
 
+def screened(content: str, attempt: int) -> str:
+    """A screen's verdict on a text, which no one step owns. A retry may ask for another."""
+    return f"screened-{content}-{attempt}"
+
+
 def pending(id: str) -> str:
     """A request to a person, short enough to type."""
     return _digest(id.encode(), 10)

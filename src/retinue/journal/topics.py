@@ -41,6 +41,7 @@ PENDING = Topic("pending", records.Pending)
 DECISIONS = Topic("decisions", records.Decision)
 HOSTS = Topic("hosts", records.HostRecord)
 PLANS = Topic("plans", records.Proposal)
+CHOICES = Topic("choices", records.Choice)
 RECALLS = Topic("recalls", records.Recalled)
 WARNINGS = Topic("warnings", str)
 FAN_OUTS = Topic("fan_outs", records.FanOutRecord)
@@ -61,6 +62,7 @@ def checkpoints(kind: type[T]) -> Topic[T]:
 ANSWERS = checkpoints(Answer)
 OBSERVATIONS = checkpoints(Observation)
 MARKS = checkpoints(bool)
+SCREENED = checkpoints(records.Screened)
 CALL_EVENTS = checkpoints(records.CallEvent)
 
 

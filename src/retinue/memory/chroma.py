@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
@@ -14,9 +16,11 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from retinue.memory.keywords import MAX_FETCHED, Keywords
+from retinue.memory.entities import identity, split
+from retinue.memory.keywords import MAX_FETCHED, Keywords, pattern_for
 from retinue.memory.knowledge import Passage, Where, is_server
 from retinue.memory.local_embedder import Vectors, local_embedder
+from retinue.memory.mentions import Names
 from retinue.protocol.errors import ConfigError, RetinueError, StoreError, clip, describe
 from retinue.util.hashing import digest
 
@@ -137,6 +141,27 @@ class Chroma:
                 for id, passage in _read(collection, list(scores), vector[0]).items()
             ]
 
+    def about(
+        self,
+        view: KnowledgeView,
+        vector: Vectors,
+        filters: Sequence[Where],
+        count: int,
+        keywords: Keywords,
+        entities: Sequence[str],
+    ) -> list[tuple[Passage, float]]:
+        """The best of the passages about the entities, each with its score for the keywords."""
+        passages: dict[str, Passage] = {}
+        with self._reporting():
+            for collection, where in self._visible(view, filters):
+                ids = _ids_about(collection, where, entities)
+                for start in range(0, len(ids), BATCH):
+                    passages |= _read(collection, ids[start : start + BATCH], vector[0])
+        texts = {id: each.text for id, each in passages.items()}
+        scores = keywords.search(lambda _: texts, count)
+        nearest = sorted(passages, key=lambda id: -passages[id].similarity)[:count]
+        return [(passages[id], scores.get(id, 0)) for id in dict.fromkeys([*nearest, *scores])]
+
     def close(self) -> None:
         self._resources.close()
 
@@ -238,8 +263,36 @@ def _require_extra() -> None:
         raise ConfigError("Knowledge needs Chroma. Install it with: pip install 'retinue[memory]'")
 
 
-def _ids(collection: Any, where: dict[str, str]) -> list[str]:
+def _ids(collection: Any, where: dict[str, Any]) -> list[str]:
     return [] if collection is None else collection.get(where=where, include=[])["ids"]
+
+
+def _ids_about(collection: Any, where: Any, entities: Sequence[str]) -> list[str]:
+    """The passages that name one of the entities, or have its id as metadata under its kind."""
+    values = defaultdict[str, set[str | int]](set)
+    for kind, id in map(split, entities):
+        for name in {kind, kind.lower()}:
+            values[name] |= {id, id.lower(), id.upper()}
+            if re.fullmatch("0|[1-9][0-9]{0,17}", id):
+                values[name].add(int(id))
+    tags = [
+        {_FIELD + name: {"$in": same}}
+        for name, each in values.items()
+        for type_ in (str, int)  # Chroma takes a list of one type
+        if (same := [value for value in each if isinstance(value, type_)])
+    ]
+    tagged = _joined("$and", [each for each in (where, _joined("$or", tags)) if each])
+    ids = _ids(collection, tagged)
+    # Chroma's patterns only narrow the field. The rules that read a task have the last word.
+    names, wanted = Names(entities), set(map(identity, entities))
+    pattern = "(?i)" + "|".join(dict.fromkeys(pattern_for(split(each)[1]) for each in entities))
+    likely = collection.get(where=where, where_document={"$regex": pattern}, include=[])["ids"]
+    for start in range(0, len(likely), BATCH):
+        found = collection.get(likely[start : start + BATCH], include=["documents"])
+        for id, text in zip(found["ids"], found["documents"], strict=True):
+            if not wanted.isdisjoint(map(identity, names.find(text).entities)):
+                ids.append(id)
+    return list(dict.fromkeys(ids))
 
 
 def _delete(collection: Any, ids: Sequence[str]) -> None:

@@ -34,6 +34,11 @@ class StoredTurn:
         # Only the user's own words are pinned. A number in a reply may be a model's guess.
         return cls(id, task, reply, pins_in(task), time.time() + lifetime)
 
+    @property
+    def is_cut(self) -> bool:
+        """A cut falls between characters, so it can be a few bytes short of the limit."""
+        return any(len(each.encode()) > MAX_SAID_BYTES - 4 for each in (self.task, self.reply))
+
 
 @dataclass(frozen=True)
 class Summary:

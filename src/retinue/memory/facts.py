@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import secrets
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -34,10 +35,7 @@ class Fact:
     def of(cls, key: str, value: Any, source: str, lifetime: float | None) -> Fact:
         """Makes a fact dated now. It expires after `lifetime` seconds, unless that is None."""
         require_name("A fact's key", key)
-        if not (isinstance(source, str) and source.strip() and len(source) <= MAX_SOURCE):
-            raise ConfigError(
-                f"A fact's source says what confirmed it, in {MAX_SOURCE} characters."
-            )
+        require_source("A fact's", source)
         try:
             encoded = Codec().encode(value)
             is_fit = encoded.shape is None and len(encoded.dump()) <= MAX_VALUE_BYTES
@@ -46,11 +44,21 @@ class Fact:
         if not is_fit:
             raise ConfigError(f"The fact {key} must be plain JSON of {MAX_VALUE_BYTES:,} bytes.")
         now = datetime.now(UTC)
-        if lifetime is None:
-            return cls(key, encoded.data, source, now, None)
-        require_amount("A fact's lifetime", lifetime, zero=False)
-        expires = now + timedelta(seconds=min(float(lifetime), MAX_LIFETIME))
-        return cls(key, encoded.data, source, now, expires)
+        return cls(key, encoded.data, source, now, expiry("A fact's", now, lifetime))
+
+
+def require_source(whose: str, source: object) -> None:
+    if not (isinstance(source, str) and source.strip() and len(source) <= MAX_SOURCE):
+        raise ConfigError(f"{whose} source says what confirmed it, in {MAX_SOURCE} characters.")
+    if re.search("[\ud800-\udfff]", source):
+        raise ConfigError(f"{whose} source is not valid Unicode.")
+
+
+def expiry(whose: str, now: datetime, lifetime: float | None) -> datetime | None:
+    if lifetime is None:
+        return None
+    require_amount(f"{whose} lifetime", lifetime, zero=False)
+    return now + timedelta(seconds=min(float(lifetime), MAX_LIFETIME))
 
 
 @dataclass(frozen=True)

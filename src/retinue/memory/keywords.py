@@ -44,7 +44,7 @@ _WEAK_CHARACTERS = frozenset(
 )
 """They say little alone, but are part of words such as 有效期, so they match and do not count."""
 _HIRAGANA = frozenset(map(chr, range(0x3041, 0x3097)))
-_STOP_WORDS = frozenset(
+STOP_WORDS = frozenset(
     re.findall(
         r"\w+",
         """about am an and any are as at be by can could did do does for from go has have hello
@@ -86,7 +86,7 @@ class Keywords:
         codes = [each for each in _CODE.finditer(text) if _is_code(each[0])]
         for code in codes:
             text = text[: code.start()] + " " * len(code[0]) + text[code.end() :]
-        words = {each[0]: each for each in _WORD.finditer(text) if each[0] not in _STOP_WORDS}
+        words = {each[0]: each for each in _WORD.finditer(text) if each[0] not in STOP_WORDS}
         unspaced = list(_unspaced_terms(text))
         is_spaced = by_meaning and not unspaced
         if is_spaced and (codes or len(words) > _NAME_WORDS):
@@ -165,6 +165,15 @@ def _spaced_term(found: re.Match[str], *, is_code: bool = False) -> Term:
     # Looking for the start doubles the time of a look-up, and few codes are the end of another.
     start = "" if is_code else f"(?:^|{edge})"
     return Term(found[0], f"{start}{body}(?:{edge}|$)", places, is_code)
+
+
+def pattern_for(id: str) -> str:
+    """Matches every text that holds the id, and some others."""
+    text = folded(id)
+    if numbers := re.findall("[0-9]+", text):
+        edge = "[^0-9\uff10-\uff19]"
+        return f"(?:^|{edge}){''.join(map(_either_width, max(numbers, key=len)))}(?:{edge}|$)"
+    return "".join(map(_either_width, max(re.findall(r"[^\W_]+", text), key=len, default="")))
 
 
 def _either_width(character: str) -> str:

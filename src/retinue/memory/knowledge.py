@@ -11,6 +11,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from urllib.parse import urlsplit
 
+from retinue.memory.entities import require_entity
 from retinue.models.model import Model
 from retinue.protocol.errors import ConfigError, clip
 from retinue.util.checks import require, require_amount, require_count
@@ -30,6 +31,7 @@ THRESHOLD = DefaultFloat(0.36)
 MAX_QUERY_BYTES = 2000
 MAX_DOCUMENT_BYTES = 16 * 2**20
 MAX_SOURCE = 1024
+MAX_ENTITIES = 100
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 
@@ -113,15 +115,19 @@ class Knowledge:
         query: str,
         *,
         where: Where | None = None,
+        about: Sequence[str] | None = None,
         user: str | None = None,
         budget: Budget | None = None,
         runtime: Runtime | None = None,
     ) -> list[Passage]:
-        """The relevant passages, best first, among those that are shared or are the `user`'s."""
+        """The relevant passages, best first, among those that are shared or are the `user`'s.
+
+        `about` lists entities, such as "order:12345", and keeps only the passages about them.
+        """
         from retinue.coordinator.runtime import choose_runtime, driver_of
 
         found: list[Passage] = driver_of(choose_runtime(runtime)).consult(
-            self, Search.of(query, where), user, budget
+            self, search_for(query, where, about), user, budget
         )
         return found
 
@@ -135,6 +141,26 @@ class Search(NamedTuple):
         if not isinstance(query, str):
             raise ConfigError(f"A query is text, not a {type(query).__name__}.")
         return cls(clip(query, MAX_QUERY_BYTES), _fields("where", where or {}, lists=True))
+
+
+class SearchAbout(NamedTuple):
+    """Not a field of `Search`, whose JSON is in stored step ids."""
+
+    search: Search
+    entities: tuple[str, ...]
+
+
+def search_for(
+    query: str, where: Where | None, about: Sequence[str] | None
+) -> Search | SearchAbout:
+    search = Search.of(query, where)
+    if about is None:
+        return search
+    if not isinstance(about, list | tuple) or len(about) > MAX_ENTITIES:
+        raise ConfigError(
+            f'about= is a list of up to {MAX_ENTITIES} entities, such as ["order:12345"].'
+        )
+    return SearchAbout(search, tuple(map(require_entity, about)))
 
 
 class Add(NamedTuple):
@@ -157,7 +183,7 @@ class Add(NamedTuple):
         return cls(dict(documents), _fields("metadata", metadata or {}, lists=False))
 
 
-KnowledgeRequest: TypeAlias = Search | Add
+KnowledgeRequest: TypeAlias = Search | SearchAbout | Add
 
 
 def is_server(location: str) -> bool:
@@ -175,11 +201,18 @@ def _location(given: object) -> str:
     return str(location.rstrip("/"))
 
 
-def _embedder(given: object) -> Model | str:
+def local_embedder_name(given: object) -> str | None:
+    """A folder's full path or a Hugging Face name, or None if it is neither."""
     if isinstance(given, str | os.PathLike) and os.path.isdir(given):
         return str(os.path.realpath(given))
     if isinstance(given, str) and ":" not in given and "/" in given:
         return given
+    return None
+
+
+def _embedder(given: object) -> Model | str:
+    if name := local_embedder_name(given):
+        return name
     if not (isinstance(given, Model) or (isinstance(given, str) and ":" in given)):
         raise ConfigError(
             f"Knowledge.embedder is a Hugging Face name, a folder or a Model, not {given!r}."

@@ -32,9 +32,10 @@ def rank(
 
     def is_relevant(passage: Passage) -> bool:
         is_similar = passage.similarity >= knowledge.threshold
-        if is_strict:
-            return is_similar
-        return _identity(passage) in keyword_scores or (by_meaning and is_similar)
+        is_match = _identity(passage) in keyword_scores
+        if is_strict:  # a threshold of 0 asks for the nearest passages, whatever they hold
+            return is_similar and (by_meaning or is_match or knowledge.threshold == 0)
+        return is_match or (by_meaning and is_similar)
 
     def score(passage: Passage) -> float:
         age = max((now - passage.added).total_seconds(), 0)

@@ -18,8 +18,12 @@ class Memory:
     """Earlier turns of the run's `conversation=`."""
     facts: bool = False
     """What code has confirmed about the run's `user=`."""
+    relations: bool = False
+    """What code has confirmed about the entities that the task names, for the run's `user=`."""
     knowledge: Knowledge | None = None
     """Searched with each task, and open to code as `ctx.knowledge`."""
+    about_entities: bool = False
+    """If the task names entities, only passages about them are recalled. It needs `relations`."""
     tokens: int = 2000
     """The allowance for all layers together, at four bytes a token."""
     timeout: float = 5
@@ -31,8 +35,14 @@ class Memory:
         require_type("Memory.conversation", self.conversation, bool)
         require_type("Memory.facts", self.facts, bool)
         require_type("Memory.knowledge", self.knowledge, Knowledge | None)
-        if not (self.conversation or self.facts or self.knowledge):
-            raise ConfigError("Memory needs a layer: conversation=True, facts=True or knowledge=.")
+        require_type("Memory.relations", self.relations, bool)
+        require_type("Memory.about_entities", self.about_entities, bool)
+        if self.about_entities and not (self.relations and self.knowledge):
+            raise ConfigError("Memory(about_entities=True) needs relations=True and knowledge=.")
+        if not (self.conversation or self.facts or self.relations or self.knowledge):
+            raise ConfigError(
+                "Memory needs a layer: conversation=True, facts=True, relations=True or knowledge=."
+            )
         require_count("Memory.tokens", self.tokens, least=400)
         require_amount("Memory.timeout", self.timeout, zero=False)
         require_amount("Memory.lifetime", self.lifetime, zero=False)

@@ -1,7 +1,8 @@
 """Views of the journal for those who operate a team: traces, figures, feedback and alerts."""
 
+from retinue.journal.feedback import Feedback
 from retinue.monitoring.alerts import Alert, Breach, Threshold
-from retinue.monitoring.feedback import Feedback, feedback_on, give_feedback
+from retinue.monitoring.feedback import feedback_on, give_feedback
 from retinue.monitoring.monitor import Monitor
 from retinue.monitoring.prometheus import metrics
 from retinue.monitoring.statistics.summary import Stats, stats

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import re
 import secrets
 import time
@@ -11,8 +12,8 @@ from typing import Literal
 
 import httpx
 
+from retinue.coordinator.learning import PLAN
 from retinue.monitoring.access import Access
-from retinue.monitoring.feedback import PLAN
 from retinue.monitoring.statistics.definitions import METRICS, format_value, title_of
 from retinue.monitoring.statistics.summary import Stats, figure_of, require_metric
 from retinue.protocol.errors import ConfigError, clip
@@ -49,7 +50,7 @@ class Threshold:
     about: str | None = None
     """A part of the team, such as `role:NAME` or `tool:NAME`. By default, the whole team."""
     min_runs: int = 20
-    """It is not crossed until so many runs bear on the figure."""
+    """It is not crossed until so many runs bear on the figure, or in the funnel, conversations."""
 
     def __post_init__(self) -> None:
         require_metric(self.metric)
@@ -112,7 +113,8 @@ class Breach:
         rule, metric = self.threshold, self.threshold.metric
         return (
             f"{title_of(metric, rule.about, self.team)} is {format_value(metric, self.value)} over "
-            f"{self.runs:,} runs, which is {'below' if rule.above is None else 'above'} "
+            f"{self.runs:,} {METRICS[metric].over}, which is "
+            f"{'below' if rule.above is None else 'above'} "
             f"{format_value(metric, rule._limit)}."
         )
 
@@ -209,7 +211,7 @@ def _call_webhook(alert: Alert, breach: Breach, text: str) -> bool:
         "team": alert.team,
         "metric": rule.metric,
         "about": rule.about,
-        "value": breach.value,
+        "value": breach.value if math.isfinite(breach.value) else None,  # JSON has no infinity
         "limit": float(rule._limit),
         "runs": breach.runs,
         "safe_mode": alert.safe_mode,

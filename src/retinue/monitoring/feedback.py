@@ -5,49 +5,26 @@ from __future__ import annotations
 import secrets
 import time
 from collections import Counter
-from dataclasses import dataclass
 
+from retinue.coordinator.learning import PLAN, learn_from
 from retinue.coordinator.runtime import Runtime
+from retinue.journal.feedback import FEEDBACK, Feedback, read_feedback
 from retinue.journal.ownership import load_state
 from retinue.journal.reader import RunReader, last_replies
 from retinue.journal.replies import failure_in
-from retinue.journal.topics import PLANS
+from retinue.journal.topics import CHOICES, PLANS
 from retinue.monitoring import prometheus
 from retinue.monitoring.access import access_to
+from retinue.monitoring.funnel.counters import update_turn
 from retinue.monitoring.run_metrics import Key, RunMetrics, metrics_of, tool_outcome
 from retinue.protocol.errors import ConfigError, clip
 from retinue.protocol.status import Cause
 from retinue.store.base import Store
-from retinue.store.journal import Journal, Topic
+from retinue.store.journal import Journal
 from retinue.util.hashing import digest
 
-PLAN = "plan"
 MAX_CHARACTERS = 4000
 MAX_FOR_A_RUN = 100
-
-
-@dataclass(frozen=True)
-class Feedback:
-    """A score that was given to a run, as `give_feedback` stored it."""
-
-    id: str
-    run_id: str
-    score: float
-    """From 0 to 1. Under a half is a complaint."""
-    about: str | None
-    """`plan`, `role:NAME` or `tool:NAME`."""
-    inferred: bool
-    """Whether `about` is a guess from the journal."""
-    comment: str
-    at: float
-
-    @property
-    def is_complaint(self) -> bool:
-        """Whether the score is under a half."""
-        return self.score < 0.5
-
-
-FEEDBACK = Topic("feedback", Feedback)
 
 
 def give_feedback(
@@ -73,14 +50,16 @@ def give_feedback(
     """
     if not (isinstance(score, int | float) and 0 <= score <= 1):
         raise ConfigError(f"A score is a number from 0 (bad) to 1 (good), not {_shown(score)}.")
-    _require_text("A comment", comment)
-    _require_text("The key of feedback", "" if key is None else key)
+    require_text("A comment", comment)
+    require_text("The key of feedback", "" if key is None else key)
     access = access_to(runtime)
     access(lambda store: load_state(store, run_id))  # refuses an unknown id
     reader = access(lambda store: RunReader.load(store, run_id))
     if reader is None or (run := metrics_of(reader)) is None:
         raise ConfigError(f"Run {run_id} has not ended, so it cannot take feedback yet.")
-    parts = sorted(parts_of(run))
+    # A plan from the cache was proposed in no answer.
+    had_cached_plan = about == PLAN and any(c.kind == "cached_plan" for c in reader.each(CHOICES))
+    parts = sorted(parts_of(run) | ({PLAN} if had_cached_plan else set()))
     if about is not None and about not in parts:
         raise ConfigError(
             f"{_shown(about)} had no part in run {run_id}. "
@@ -92,7 +71,10 @@ def give_feedback(
     new = Feedback(
         id, run_id, float(score), about or inferred, bool(inferred), comment, time.time()
     )
-    return access(lambda store: _store(store, run, new))
+    stored = access(lambda store: _store(store, run, new))
+    access(lambda store: learn_from(store, reader.state))
+    update_turn(access, run)
+    return stored
 
 
 def feedback_on(runtime: Runtime, run_id: str) -> list[Feedback]:
@@ -100,10 +82,6 @@ def feedback_on(runtime: Runtime, run_id: str) -> list[Feedback]:
     access = access_to(runtime)
     access(lambda store: load_state(store, run_id))
     return access(lambda store: read_feedback(store, run_id))
-
-
-async def read_feedback(store: Store, run_id: str) -> list[Feedback]:
-    return await Journal(store, run_id).all(FEEDBACK)
 
 
 def parts_of(run: RunMetrics) -> set[str]:
@@ -143,7 +121,7 @@ def _likely_cause(reader: RunReader) -> str | None:
     return f"role:{reader.replies[-1].sender}" if reader.replies else None
 
 
-def _require_text(label: str, text: object) -> None:
+def require_text(label: str, text: object) -> None:
     if not isinstance(text, str) or len(text) > MAX_CHARACTERS:
         raise ConfigError(f"{label} is text of at most {MAX_CHARACTERS:,} characters.")
     try:

@@ -64,6 +64,17 @@ _FAMILIES = {
     "tool_seconds": _Family("Time that tool calls took.", name="tool", buckets=_SECONDS),
     "cost_over_preview": _Family("A run's cost over its expected cost.", buckets=_RATIOS),
 }
+_FUNNEL = {
+    "turns": _Family("Turns that ended."),
+    "turn_tokens": _Family("Tokens of turns, with their intakes and shadows."),
+    "conversations": _Family("Conversations.", name="contact", outcome="outcome"),
+    "conversation_usd": _Family("Dollars that conversations cost.", outcome="outcome"),
+    "resolution_turns": _Family("Turns up to the resolution, in resolved conversations."),
+    "handled": _Family("Conversations, by whether they needed a person.", outcome="by"),
+    "unresolved": _Family("Conversations left unresolved.", name="cause"),
+}
+"""Each has a twin, which counts what has since ceased to be true."""
+_IN_NANOS = ("spend_usd", "conversation_usd", "conversation_usd_withdrawn")
 
 
 @dataclass(frozen=True)
@@ -72,6 +83,8 @@ class _Counted:
 
     number: int
     totals: dict[str, int]
+    in_funnel: bool = False
+    """False if an earlier release counted it. Adding only those that get feedback would mislead."""
 
 
 _COUNTED = Topic("counted", _Counted)
@@ -90,38 +103,55 @@ def metrics(runtime: Runtime) -> str:
     return generate_latest(access_to(runtime)(read)).decode()
 
 
-async def count(store: Store, run: RunMetrics) -> None:
-    """Adds what has not been added yet, so a resume or a second caller counts nothing twice."""
+async def count(store: Store, run: RunMetrics) -> bool:
+    """Adds what has not been added yet, so a resume or a second caller counts nothing twice.
+
+    Gives what `is_in_funnel` would.
+    """
     space, totals = Journal(store, run.id).space, _totals(run)
     while True:
         (before,) = await _COUNTED.all(store, space, last=1) or [_Counted(0, {})]
         if not (increments := totals - Counter(before.totals)):
-            return
-        now = _Counted(before.number + 1, totals | Counter(before.totals))
+            return before.in_funnel
+        now = _Counted(before.number + 1, totals | Counter(before.totals), in_funnel=True)
         if await add(store, run.id, _COUNTED.record(now.number, now), increments):
-            return
+            return True
 
 
-async def add(store: Store, run_id: str, mark: Record, amounts: Mapping[str, int]) -> bool:
-    """Writes `mark` in the run's journal and adds the amounts, or does neither if it is there."""
-    space = Journal(store, run_id).space
+async def is_in_funnel(store: Store, run_id: str) -> bool:
+    return any(each.in_funnel for each in await Journal(store, run_id).all(_COUNTED, last=1))
+
+
+async def add(
+    store: Store, run_id: str, mark: Record, amounts: Mapping[str, int], space: str | None = None
+) -> bool:
+    """Writes `mark` and adds the amounts, or does neither if it is there.
+
+    It goes in the run's journal, unless another `space` is given.
+    """
+    space = space or Journal(store, run_id).space
     claims = [Claim(SPACE, scope, 0, None) for scope in amounts]
     hold = Hold(f"{space}/{mark.id}", space, claims, 0)
     settlement = Settlement(hold.id, list(amounts.values()))
     is_new = await store.commit_first(Commit(space, [mark], [hold], [settlement])) is None
-    await remove_if_orphaned(store, run_id, mark)
+    await remove_if_orphaned(store, run_id, mark, space)
     return is_new
 
 
-async def remove_if_orphaned(store: Store, run_id: str, written: Record) -> None:
+async def remove_if_orphaned(
+    store: Store, run_id: str, written: Record, space: str | None = None
+) -> None:
     """If the run was deleted just before the write, nothing else would ever remove the record."""
-    space = Journal(store, run_id).space
-    if await store.get(space, [START.id("start")]) == [None]:
-        await store.remove(space, written.topic, [written.id])
+    if await store.get(Journal(store, run_id).space, [START.id("start")]) == [None]:
+        await store.remove(space or Journal(store, run_id).space, written.topic, [written.id])
 
 
 def scope_of(team: str, key: Key) -> str:
     return to_json([team, *key]).decode()
+
+
+def withdrawn(family: str) -> str:
+    return f"{family}_withdrawn"
 
 
 def _totals(run: RunMetrics) -> Counter[str]:
@@ -146,8 +176,16 @@ class _Scrape:
         for scope, balance in sorted(self.balances.items()):
             team, family, role, name, outcome = from_json(scope)
             series[family].setdefault((team, role, name), {})[outcome] = balance.spent
-        for name in _FAMILIES:
-            yield _metric(name, series[name])
+        for name, family in _FAMILIES.items():
+            yield _metric(name, family, series[name])
+        for name, family in _FUNNEL.items():
+            if added := series[name]:
+                # With a zero for each series, since PromQL cannot subtract one that is absent.
+                twin = series[withdrawn(name)]
+                twin = {k: dict.fromkeys(own, 0) | twin.get(k, {}) for k, own in added.items()}
+                yield _metric(name, family, added)
+                help = f"The part of retinue_{name}_total that no longer holds."
+                yield _metric(withdrawn(name), family._replace(help=help), twin)
         yield GaugeMetricFamily("retinue_safe_mode", "1 in safe mode.", self.switches[SAFE_MODE])
         off = GaugeMetricFamily("retinue_tool_off", "1 for a tool that is off.", labels=["tool"])
         for tool in sorted(self.switches.keys() - {SAFE_MODE}):
@@ -155,11 +193,12 @@ class _Scrape:
         yield off
 
 
-def _metric(name: str, series: Mapping[tuple[str, str, str], Mapping[str, int]]) -> Metric:
+def _metric(
+    name: str, family: _Family, series: Mapping[tuple[str, str, str], Mapping[str, int]]
+) -> Metric:
     from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
     from prometheus_client.utils import floatToGoString
 
-    family = _FAMILIES[name]
     labels = ("team", family.role, family.name, family.outcome)
     title, used = f"retinue_{name}", [label for label in labels if label]
 
@@ -168,7 +207,7 @@ def _metric(name: str, series: Mapping[tuple[str, str, str], Mapping[str, int]])
 
     if not family.buckets:
         counter = CounterMetricFamily(title, family.help, labels=used)
-        unit = NANOS_PER_USD if name == "spend_usd" else 1
+        unit = NANOS_PER_USD if name in _IN_NANOS else 1
         for subject, amounts in series.items():
             for outcome, amount in amounts.items():
                 counter.add_metric(values(*subject, outcome), amount / unit)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import MutableSequence
@@ -13,15 +14,20 @@ from retinue.cost.preview import Preview
 from retinue.journal import step_ids
 from retinue.journal.costs import CostTally
 from retinue.journal.reader import RunReader
+from retinue.journal.records import RunEnded, RunStarted
 from retinue.journal.replies import failure_in
-from retinue.journal.topics import PLANS, RECALLS
+from retinue.journal.topics import PENDING, PLANS, RECALLS, WARNINGS
+from retinue.protocol.errors import Stop
 from retinue.protocol.events import Charge, ToolUsed
-from retinue.protocol.status import Status
+from retinue.protocol.status import Cause, Status
 
 # These say that the call was wrong or not allowed, and nothing about the tool's health.
 _REFUSAL_CODES = {"bad_arguments", "unknown_tool", "rejected", "forbidden", "blocked"}
 _REFUSAL_CODES |= {f"http_{status}" for status in (400, 404, 409, 410, 422)}
 _UNDECIDED = (Status.WAITING, Status.CANCELLED)
+
+RESOLVED, DISMISSED = "resolved", "dismissed"
+"""The final states that need no person. Either may go on after a dot, as in `resolved.refund`."""
 
 
 class Key(NamedTuple):
@@ -43,6 +49,15 @@ class RunMetrics:
     status: Status
     is_dry_run: bool
     cost: Cost
+    start: RunStarted
+    cause: Cause | None = None
+    final_state: str | None = None
+    resolved_tasks: Counter[str] = field(default_factory=Counter)
+    """For each role. They have no output, so `counts` has them as failed."""
+    asked_approval: bool = False
+    """A person was asked to decide something. A question is for the user, and is not counted."""
+    unpriced: set[str] = field(default_factory=set)
+    """The models that it used, whose price is not known."""
     counts: Counter[Key] = field(default_factory=Counter)
     samples: defaultdict[Key, MutableSequence[float]] = field(
         default_factory=lambda: defaultdict(lambda: array("d"))
@@ -52,6 +67,10 @@ class RunMetrics:
     def is_decided(self) -> bool:
         """A run that waits, or that someone cancelled, has neither succeeded nor failed."""
         return self.status not in _UNDECIDED
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.status is Status.COMPLETED or kind_of(self.final_state) == RESOLVED
 
     def add_seconds(self, key: Key, start: float, end: float) -> None:
         self.samples[key].append(max(end - start, 0))  # two machines' clocks may differ
@@ -63,17 +82,31 @@ def metrics_of(reader: RunReader) -> RunMetrics | None:
     if ending is None:
         return None
     cost, is_dry_run, costs = Cost(), start.dry_run is not None, CostTally()
-    run = RunMetrics(start.id, start.team, ending.epoch, ending.at, ending.status, is_dry_run, cost)
+    run = RunMetrics(
+        start.id,
+        start.team,
+        ending.epoch,
+        ending.at,
+        ending.status,
+        is_dry_run,
+        cost,
+        start,
+        ending.cause,
+    )
+    run.asked_approval = any(each.kind != "question" for each in reader.each(PENDING))
     for each in reader.endings.values():
         if each.epoch <= ending.epoch:
             run.counts[Key("runs", outcome=each.status.value)] += 1
             if each.status not in _UNDECIDED:
                 run.samples[Key("run_seconds")].append(each.seconds)
     _add_tasks(run, reader)
+    if any(key.family == "tasks" and key.outcome == "failed" for key in run.counts):
+        _add_states(run, reader, ending)
     for charge in reader.each_charge():
         costs.add(charge)
         _add_charge(run, reader, charge)
     run.cost = costs.total
+    run.unpriced = _unpriced(run, reader)
     if ending.status is Status.COMPLETED:
         _add_preview(run, start.preview)
     for used in reader.each_tool():
@@ -99,6 +132,45 @@ def tool_outcome(used: ToolUsed) -> str:
     if not used.ok:
         return "failed"
     return "fallback" if used.code or used.served_by != used.tool else "served"
+
+
+def kind_of(state: str | None) -> str:
+    return (state or "").partition(".")[0]
+
+
+def _add_states(run: RunMetrics, reader: RunReader, ending: RunEnded) -> None:
+    """Takes the name that a role put at the head of its own reason, which no other text can reach.
+
+    The run's own reason will not do, since a topology may put an item's key before the role's.
+    """
+    stopped: dict[str, tuple[str, Stop]] = {}
+    for task, reply in reader.each_reply():
+        stopped.pop(task.id, None)
+        if (stop := failure_in(reply)) and stop.cause is not Cause.CANCELLED:
+            stopped[task.id] = reply.sender, stop
+    states: dict[object, str] = {}
+    for role, stop in stopped.values():
+        name = re.escape(role)
+        found = re.match(rf"(?:{name} failed: )?{name} ended in the state ([^:]+):", stop.reason)
+        if found and stop.cause is Cause.FINAL_STATE:
+            states[stop.handover or stop.reason] = states[stop.reason] = found[1]
+    reached = [
+        (role, states.get(stop.handover) or states.get(stop.reason))
+        for role, stop in stopped.values()
+    ]
+    run.resolved_tasks.update(role for role, state in reached if kind_of(state) == RESOLVED)
+    if ending.cause is Cause.FINAL_STATE:
+        # One item or step does not speak for the run if others stopped in other ways.
+        every = {state for _, state in reached}
+        run.final_state = states.get(ending.reason) or (every.pop() if len(every) == 1 else None)
+
+
+def _unpriced(run: RunMetrics, reader: RunReader) -> set[str]:
+    """The preview tells of each role's first model, and a warning of any under the default cap."""
+    used = {key.name for key, amount in run.counts.items() if key.family == "tokens" and amount}
+    known = {row.model for row in run.start.preview.roles if not row.priced}
+    known |= {text.partition(" has no known price, ")[0] for text in reader.each(WARNINGS)}
+    return used & known
 
 
 def _add_tasks(run: RunMetrics, reader: RunReader) -> None:

@@ -49,6 +49,7 @@ class Cause(StrEnum):
     STORE = "store"
     PERSON = "person"
     REJECTED = "rejected"
+    BLOCKED = "blocked"
     CANCELLED = "cancelled"
 
     @property

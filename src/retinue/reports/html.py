@@ -131,6 +131,7 @@ def _journal_views(
         "failed": incidents.failed_items(reader, disclosure),
         "decisions": incidents.decisions(reader, disclosure),
         "tools": incidents.tool_uses(reader, disclosure),
+        "mask": disclosure.text,
         "scale": scale,
         "tracks": tracks(reader, scale),
         "spending": charts.spending(reader.each_charge(), scale, run.preview, budget, is_free),

@@ -52,6 +52,8 @@ def next_steps(run: Run[Any], flags: Sequence[str] = ()) -> Iterator[Step]:
             yield Step("It needed more than its preview allowed for, so no total can be estimated.")
         figure = f"{total:f}" if total else placeholder
         yield Step("To go on, with a larger total", command("resume", flag, figure))
+    elif run.cause is Cause.BLOCKED and not run.compensations:  # a resume would repeat the verdict
+        yield Step("To check blocked tasks again", command("resume", "--retry-failed"))
     elif not (run.status is Status.RUNNING or run.compensations or run.cause is Cause.REJECTED):
         yield _kept(run, _progress(run))
         yield Step("To go on from where it stopped", command("resume"))

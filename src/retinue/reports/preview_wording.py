@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any, Literal, NamedTuple
 
 from retinue.cost.advice import LEAST_SAVING, Saving, advice_of
-from retinue.cost.money import format_usd
+from retinue.cost.money import format_usd, round_usd_up
 from retinue.cost.preview import OneRole, Preview, Range
 from retinue.cost.verdict import CONTEXT_WINDOW, OUTPUT_CAP, TIME_LIMIT
 from retinue.reports.formats import format_count, format_seconds, round_seconds_up
 from retinue.util.text import counted
 
-Fit = Literal["refused", "short", "tight", "fits", "unlimited"]
-_THREE_DIGITS_UP = Context(prec=3, rounding=ROUND_CEILING)
+Fit = Literal["refused", "blocked", "short", "tight", "fits", "unlimited"]
+TONES = {"refused": "bad", "blocked": "bad", "short": "warn", "tight": "warn", "fits": "good"}
+BADGES = {
+    "refused": "Would not start",
+    "blocked": "Budget too small for one request",
+    "short": "Likely to run out of budget",
+    "tight": "May run out of budget",
+    "fits": "Likely within budget",
+    "unlimited": "No limit applies",
+}
 
 
 class Measure(NamedTuple):
@@ -56,16 +63,22 @@ def fit(preview: Preview) -> Fit:
     limited = _limited(preview)
     if preview.refusal:
         return "refused"
+    if advice_of(preview).blocked:
+        return "blocked"
     if advice_of(preview).passed_cap or any(e.estimate.expected > e.limit for e in limited):
         return "short"
     if advice_of(preview).tight_cap or any(_need(each) > each.limit for each in limited):
         return "tight"
-    return "fits" if limited else "unlimited"
+    if _is_paid(preview):
+        has_cap = bool(advice_of(preview).caps)
+    else:
+        has_cap = preview.budget.usd.is_finite() and not _lacks_a_price(preview)
+    return "fits" if limited or has_cap else "unlimited"
 
 
 def answer(preview: Preview) -> str:
     """What it should cost, whether that fits the budget, and the most that it can cost."""
-    return " ".join([*_pilot(preview), _expected(preview), *_against_the_budget(preview)])
+    return " ".join([*_pilot(preview), _expected(preview), *against_the_budget(preview)])
 
 
 def whole_job(preview: Preview) -> str | None:
@@ -90,9 +103,10 @@ def driver(preview: Preview) -> str | None:
     read, written = (
         format_count(round(n / row.calls)) for n in (row.input_tokens, row.output_tokens)
     )
+    whole = "known " * _is_part_priced(preview) + ("cost" if is_paid else "tokens")
     guess = " The length of an answer is a guess until there is history or an Expect."
     return (
-        f"{row.name} accounts for {part} of the {'cost' if is_paid else 'tokens'}: {calls} to "
+        f"{row.name} accounts for {part} of the {whole}: {calls} to "
         f"{row.model}, {'each ' * (row.calls > 1)}with about {read} tokens in and {written} out."
         f"{guess * (row.basis == 'defaults')}"
     )
@@ -118,7 +132,8 @@ def offers(preview: Preview) -> list[Offer]:
 
 def offers_heading(preview: Preview) -> str:
     main = _main(preview)
-    return f"Ways to lower it from {main.amount(main.estimate.expected)}, each by itself"
+    what = "the known cost" if _is_part_priced(preview) else "it"
+    return f"Ways to lower {what} from {main.amount(main.estimate.expected)}, each by itself"
 
 
 def no_offer(preview: Preview) -> str | None:
@@ -151,8 +166,9 @@ def ceiling(preview: Preview) -> str | None:
 
 
 def _comparable_role(preview: Preview) -> OneRole | None:
-    """Its figure is not that of a job with answers reused."""
-    return preview.one_role if preview.team.members and not preview.reused else None
+    """Its figure is not that of a job with answers reused, or with a part left unpriced."""
+    is_whole = not (preview.reused or _is_part_priced(preview))
+    return preview.one_role if preview.team.members and is_whole else None
 
 
 def _could_be_one_answer(preview: Preview) -> bool:
@@ -184,8 +200,7 @@ def _enough(measure: Measure, runs: int) -> Any:
     if math.isinf(need):
         return need
     if measure.name == "cost":
-        cent = Decimal("0.01")
-        return min(_THREE_DIGITS_UP.plus(need), need.quantize(cent, ROUND_CEILING))
+        return round_usd_up(need)
     if measure.name == "tokens":
         return math.ceil(need)
     return round_seconds_up(need)
@@ -226,13 +241,22 @@ def _lacks_a_price(preview: Preview) -> bool:
     return not all(row.priced for row in preview.roles)
 
 
-def _against_the_budget(preview: Preview) -> Iterator[str]:
+def _is_part_priced(preview: Preview) -> bool:
+    return _is_paid(preview) and _lacks_a_price(preview)
+
+
+def against_the_budget(preview: Preview) -> Iterator[str]:
     how, main, limited = fit(preview), _main(preview), _limited(preview)
     passed = [each for each in limited if _need(each) > each.limit]
     budget = " and ".join(each.amount(each.limit) for each in passed or limited)
     budget += " in all" * (preview.runs > 1)
     if how == "refused":
         yield f"It would not start. {preview.refusal}"
+    elif blocked := advice_of(preview).blocked:
+        yield (
+            f"No request{f' of {blocked.role}' * (not blocked.is_first)} can start, since each "
+            f"must first reserve at least {blocked.least_text}, which is more than {blocked.limit}."
+        )
     elif cap := advice_of(preview).passed_cap:
         yield f"It will probably run out, since that is more than {cap}."
     elif not passed and (cap := advice_of(preview).tight_cap):
@@ -240,23 +264,40 @@ def _against_the_budget(preview: Preview) -> Iterator[str]:
             f"It may run out, since {cap} may not cover that and the most that one request "
             "could cost."
         )
+    elif not limited:
+        yield _with_no_limit_on_its_figures(preview)
     elif how == "fits":
         yield f"That fits the budget of {budget}."
-    elif how == "unlimited":
-        is_piloted = advice_of(preview).pilot is not None
-        yield "The budget applied only to the pilot." if is_piloted else "No budget limits it."
     else:
         odds = "will probably" if how == "short" else "may"
         yield f"It {odds} run out of its budget of {budget}."
+        if over := [each for each in passed if each.reserved > each.limit]:
+            reserved = " and ".join(each.amount(each.reserved / preview.runs) for each in over)
+            yield f"Its largest request may never start, since it could reserve {reserved}."
     if passed:
         enough = " and ".join(each.amount(_enough(each, preview.runs)) for each in passed)
         yield f"A budget of {enough}{' a run' * (preview.runs > 1)} would very likely finish it."
-    is_counted = not (_is_paid(preview) and _lacks_a_price(preview))
+    is_counted = not _is_part_priced(preview)
     if how != "refused" and is_counted and main.estimate.high and math.isfinite(main.limit):
         if main.most == main.limit:
             yield f"It cannot {_spend(preview)} more than {main.amount(main.most)}."
         else:
             yield f"The roles' own limits keep it under {main.amount(main.most)}."
+
+
+def _with_no_limit_on_its_figures(preview: Preview) -> str:
+    advice, usd = advice_of(preview), preview.budget.usd
+    if advice.pilot:
+        return "The budget applied only to the pilot."
+    if _is_paid(preview) and advice.caps:
+        return f"That fits {' and '.join(cap.text for cap in advice.caps)}."
+    if usd.is_infinite():
+        return "No budget limits it."
+    limit = f"the {'default cap' if advice.is_default_cap else 'budget'} of {format_usd(usd)}"
+    if _lacks_a_price(preview):
+        return f"A model with no price is not counted against {limit}, so that cannot stop it."
+    tokens = " The budget sets no limit on tokens." * bool(preview.tokens.high)
+    return f"It should cost nothing, so it fits {limit}.{tokens}"
 
 
 def _spend(preview: Preview) -> str:

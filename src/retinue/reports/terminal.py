@@ -43,7 +43,7 @@ MAX_CHECKS = MAX_DISAGREEMENTS = 3
 MAX_EXCERPT_BYTES = 300
 
 _COLOURS = {Status.COMPLETED: "green", Status.FAILED: "red", Status.RUNNING: "cyan"}
-_TONES = {"refused": "red", "short": "yellow", "tight": "yellow"}
+_TONES = {"refused": "red", "blocked": "red", "short": "yellow", "tight": "yellow"}
 
 
 def visible(text: str) -> str:

@@ -26,9 +26,10 @@ from retinue.roles.execution.functions.own_threads import watching_threads
 from retinue.roles.execution.memory_access import recall
 from retinue.roles.execution.model_loop import ModelLoop
 from retinue.roles.execution.reusable import offer_answers, offer_items
+from retinue.roles.execution.screening import screen_task
 from retinue.roles.execution.task import Task
 from retinue.roles.execution.tool_calls import JournaledToolCall
-from retinue.roles.planning.formats import LeadTask
+from retinue.roles.planning.formats import LeadTask, MergeTask, ReviewTask
 from retinue.roles.planning.lead import ToolStepTask, run_lead, run_tool_step
 from retinue.roles.prompting.drafts import SECOND_ANSWER, Draft, stated_confidence
 from retinue.roles.prompting.formats import ControlOutput
@@ -89,6 +90,9 @@ async def _work(task: Task) -> tuple[ContextRef | None, list[Record]]:
     if task.config.has_history:
         task.history = await task.board.read(HISTORY_REF)
     task.counter.task_bytes = sum(len(item.text.encode()) for item in items)
+    if role.screen and not isinstance(task.kind, ToolStepTask):  # whose task is its own plan's
+        is_review = isinstance(task.kind, ReviewTask | MergeTask)  # of work that it asked for
+        await screen_task(task, items, with_attached=not is_review)
 
     if isinstance(role, FunctionRole):
         result = await _call_function(task, role, items[0])

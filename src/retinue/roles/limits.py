@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal
 
 from retinue.protocol.errors import ConfigError
-from retinue.util.checks import require_amount, require_count, require_name
+from retinue.util.checks import require, require_amount, require_count, require_name, require_type
 from retinue.util.defaults import DefaultInt
 
 GATEWAY_STEPS = 256
@@ -52,9 +53,17 @@ class Exits:
     repeats: int = 3
     """The same call has given the same result this many times."""
     min_confidence: float | None = None
-    """The model's own confidence in its answer, from 0 to 1, is lower."""
+    """The confidence in its answer, from 0 to 1, is lower. A role that learns calibrates it."""
+    signal: Literal["stated", "probability"] = "stated"
+    """Where the confidence comes from: a number that the model states, or token probabilities."""
+    ask: bool = False
+    """Below `min_confidence`, it first asks the user one question, and answers again."""
     final_states: Mapping[str, str] = field(default_factory=dict, hash=False)
-    """Names, each with its meaning. The model may pick one, or a tool raise it as its code."""
+    """Names, each with its meaning. The model may pick one, or a tool raise it as its code.
+
+    In the funnel, `resolved` and `resolved.NAME` resolve a conversation, `dismissed` and
+    `dismissed.NAME` leave it unresolved, and any other state hands it to a person.
+    """
     reflect_every: int | None = None
     """After this many tool rounds, the model decides to continue, correct or stop."""
 
@@ -65,6 +74,11 @@ class Exits:
             require_amount("Exits.min_confidence", self.min_confidence)
             if self.min_confidence > 1:
                 raise ConfigError(f"Exits.min_confidence is at most 1, not {self.min_confidence}.")
+        is_known = self.signal in ("stated", "probability")
+        require(is_known, "Exits.signal", "'stated' or 'probability'", self.signal)
+        require_type("Exits.ask", self.ask, bool)
+        if self.min_confidence is None and (self.ask or self.signal != "stated"):
+            raise ConfigError("Exits.ask and Exits.signal need a min_confidence.")
         if not isinstance(self.final_states, Mapping):
             raise ConfigError("Exits.final_states maps each state's name to its meaning.")
         for state in self.final_states:

@@ -17,6 +17,7 @@ from retinue.models.model import Model
 from retinue.protocol.errors import ConfigError
 from retinue.roles.limits import GATEWAY_STEPS, Exits, Limits, Placement
 from retinue.roles.output_type import require_storable
+from retinue.roles.screens import Check, checked_screen
 from retinue.roles.team import OutputT, Team, as_name
 from retinue.tools.signature import resolve_hints
 from retinue.tools.source import ToolSource
@@ -29,6 +30,7 @@ from retinue.util.pickling import portable
 T = TypeVar("T")
 
 BUILT_IN_TOOLS = ("read_more", "end_task")
+STEPS_TO_ASK = 3
 
 Deps: TypeAlias = Callable[[], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
 Used: TypeAlias = Team | Callable[..., Any] | ToolSource | Model | str
@@ -42,6 +44,8 @@ class BaseRoleOptions(TypedDict, total=False):
     expect: Expect | None
     memory: Memory | None
     placement: Placement
+    learn: bool
+    screen: Iterable[Check]
 
 
 class RoleOptions(BaseRoleOptions, total=False):
@@ -75,6 +79,8 @@ class BaseRole(Team[OutputT]):
         expect: Expect | None = None,
         memory: Memory | None = None,
         placement: Placement = Placement(),
+        learn: bool = False,
+        screen: Iterable[Check] = (),
     ) -> None:
         super().__init__(name, description, tuple(teams))
         if name == TASK:
@@ -95,6 +101,8 @@ class BaseRole(Team[OutputT]):
         self.expect = require_type(f"{name}'s expect", expect, Expect | None)
         self.memory = require_type(f"{name}'s memory", memory, Memory | None)
         self.placement = require_type(f"{name}'s placement", placement, Placement)
+        self.learn = require_type(f"{name}'s learn", learn, bool)
+        self.screen = checked_screen(name, screen)
         for each in declared_tools(self.tools):
             if each.name in BUILT_IN_TOOLS:
                 raise ConfigError(f"{name} has a tool named {each.name!r}, which Retinue reserves.")
@@ -126,6 +134,9 @@ class Role(BaseRole[OutputT]):
         expect: An `Expect`, which previews use until the role has a history of runs.
         memory: The `Memory` that it keeps between runs.
         placement: The `Placement` of its Ray actors.
+        learn: If true, outcomes and feedback change its choices among templates, alternative
+            tools and passages, and calibrate its confidence.
+        screen: Checks that see each task and each tool's result first, and may give a `Screen`.
     """
 
     _kind = "Role"
@@ -168,11 +179,22 @@ class Role(BaseRole[OutputT]):
         self.instructions = require_type(f"{name}'s instructions", instructions, str)
         self.output = output
         self.exits = require_type(f"{name}'s exits", exits, Exits)
+        if exits.ask and self.limits.steps < STEPS_TO_ASK:
+            raise ConfigError(
+                f"{name} needs Limits(steps={STEPS_TO_ASK}) or more for Exits(ask=True): one to "
+                "answer, one to write the question, and one to answer again."
+            )
         require_storable(output)
 
     @property
     def _is_plain(self) -> bool:
-        return not (self.tools or self.deps) and self.placement == Placement()
+        return not (self.tools or self.deps or self.screen) and self.placement == Placement()
+
+    @property
+    def _judges_answers(self) -> bool:
+        """With a floor of 0, a role that learns gathers labels and holds nothing back."""
+        floor = self.exits.min_confidence
+        return floor is not None and (floor > 0 or self.learn)
 
 
 class FunctionRole(BaseRole[OutputT]):
@@ -202,9 +224,10 @@ class FunctionRole(BaseRole[OutputT]):
             raise ConfigError(f"{name}'s gateway cannot use batch=True: no client waits for a day.")
         if self.gateway_models and is_default(self.limits.steps):
             self.limits = replace(self.limits, steps=GATEWAY_STEPS)
-        if self.memory and (self.memory.conversation or self.memory.facts):
+        if self.memory and (self.memory.conversation or self.memory.facts or self.memory.relations):
             raise ConfigError(
-                f"{name} has no prompt, so its memory takes only knowledge=. Use ctx.facts."
+                f"{name} has no prompt, so its memory takes only knowledge=. "
+                "Use ctx.facts and ctx.relations."
             )
         self.function = function
         given = _parameters(name, function, may_be_sync=bool(self.gateway_models))
@@ -244,7 +267,7 @@ def role(function: Callable[..., Any] | None = None, /, **options: Unpack[Functi
     """Makes a role of a function `(task)`, or of an async function `(task, ctx)`.
 
     Write `@role`, or `@role(...)` with options. It also takes `reads`, `deps`, `limits`, `expect`,
-    `memory` and `placement`, as `Role` does.
+    `memory`, `placement`, `learn` and `screen`, as `Role` does.
 
     Keyword Args:
         name: By default, the function's name.

@@ -217,6 +217,26 @@ class Team(Generic[OutputT]):
         given = _given(options, ResumeOptions)
         return _driver(options).resume(self, run_id, undo=True, **given).wait()
 
+    def ask_again(
+        self, run_id: str, comment: str, **options: Unpack[ResumeOptions]
+    ) -> Run[OutputT]:
+        """Asks for another answer, in a new run that sees the old answer and the comment.
+
+        The old run gets a complaint. It must have completed, and have had no side effect.
+
+        Args:
+            run_id: The `id` of the run whose answer was not good enough.
+            comment: What was wrong with it.
+
+        Keyword Args:
+            budget: The new run's. By default, it has the same limits as the old one.
+            runtime: A `Runtime` whose store holds the run.
+        """
+        from retinue.monitoring.ask_again import ask_again
+
+        given = _given(options, ResumeOptions)
+        return ask_again(self, run_id, comment, given.get("budget"), options.get("runtime"))
+
     def _fingerprint(self) -> dict[str, str]:
         """What else, beside its members, must stay the same for a run to be resumed."""
         return {}

@@ -13,11 +13,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from retinue.coordinator.hooks import AfterRun
 from retinue.cost.budget import Account, Budget
+from retinue.memory.knowledge import MINILM, local_embedder_name
 from retinue.models.model import Model
 from retinue.monitoring import Alert, Threshold
-from retinue.protocol.errors import ConfigError
+from retinue.protocol.errors import ConfigError, clip
+from retinue.roles.screens import Check, checked_screen
 from retinue.roles.team import Team
 from retinue.util.checks import require_amount, require_count, require_name, require_type
+from retinue.util.text import folded
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -26,6 +29,10 @@ MIN_TOKEN = 16
 MAX_USER = 128
 MIN_RUNS = 10
 """How many runs a rollout's threshold waits for, if it is given as text."""
+MAX_EXAMPLES = 2000
+"""In one service. The time to fit them grows with the cube of their number."""
+MAX_EXAMPLE_BYTES = 1000
+"""About as much as the embedder reads."""
 
 _TOKEN = re.compile(rf"[!-~]{{{MIN_TOKEN},}}")
 _HOST = re.compile(r"[\w.-]+")
@@ -123,6 +130,8 @@ class Lane:
     name: str = ""
     when: str | Callable[[Any], bool] | None = None
     """A rule that claims a task: a function, or a pattern to find in text, in any letter case."""
+    examples: Sequence[str] = ()
+    """Requests that belong here. The intake sorts those like them with no model call."""
     concurrency: int = 16
     """The most runs at once."""
     per_minute: int | None = None
@@ -143,6 +152,7 @@ class Lane:
                 re.compile(self.when)
             except re.error as error:
                 raise ConfigError(f"The rule of {self.name} is no pattern: {error}.") from None
+        self._check_examples()
         _require_capacity(self)
 
     def claims(self, task: Any) -> bool:
@@ -151,10 +161,22 @@ class Lane:
             return isinstance(task, str) and bool(re.search(self.when, task, re.IGNORECASE))
         return bool(self.when and self.when(task))
 
+    def _check_examples(self) -> None:
+        if not isinstance(self.examples, list | tuple | set | frozenset):
+            given = type(self.examples).__name__
+            raise ConfigError(f"Lane(examples=) takes a list of str, not a {given}.")
+        for each in self.examples:
+            if not can_be_example(each):
+                raise ConfigError(
+                    f"An example of {self.name} must be text with words in it, of at most "
+                    f"{MAX_EXAMPLE_BYTES:,} bytes, not {clip(repr(each), 80)}."
+                )
+        object.__setattr__(self, "examples", tuple(self.examples))
+
 
 @dataclass(frozen=True)
 class Intake:
-    """A model that picks the lane, by its team's description, when no rule does."""
+    """Picks the lane when no rule does: by the lanes' examples, or else by asking a model."""
 
     model: Model | str
     _: KW_ONLY
@@ -164,6 +186,15 @@ class Intake:
     """Below that confidence, put one question to the client before handing over."""
     hand_over: str | None = None
     """The lane for what stays unclear. Without one, the request ends as `handed_over`."""
+    embedder: str = MINILM
+    """A Hugging Face name or a folder. It runs in the server, and only if a lane has examples."""
+    confirm_drift: bool | str = False
+    """Ask the client when a conversation changes lane on two turns in a row.
+
+    Text replaces the wording of that yes-or-no question. `{old}` and `{new}` stand for the lanes.
+    """
+    screen: Sequence[Check] = ()
+    """Checks, as a role's, that see each request that the intake sorts before its model does."""
     concurrency: int = 16
     per_minute: int | None = None
     queue: int = 256
@@ -172,7 +203,11 @@ class Intake:
     def __post_init__(self) -> None:
         Model.of(self.model)
         _require_between(self, "confidence", 1)
-        _require_types(self, ask=bool, budget=Budget)
+        _require_types(self, ask=bool, budget=Budget, confirm_drift=bool | str)
+        if isinstance(self.confirm_drift, str) and not self.confirm_drift.strip():
+            raise ConfigError("Intake(confirm_drift=) takes True, False or a question.")
+        object.__setattr__(self, "embedder", _embedder(self.embedder))
+        object.__setattr__(self, "screen", checked_screen("The intake", self.screen))
         _require_capacity(self)
 
 
@@ -214,6 +249,7 @@ class Service:
         _freeze_list(self, "alerts", Alert)
         require_count("Service(max_body=)", self.max_body)
         require_amount("Service(grace=)", self.grace)
+        self._check_examples()
         self._check_clients()
         self._check_addresses()
 
@@ -249,6 +285,22 @@ class Service:
             raise ConfigError("A service needs a team or a lane.")
         return lanes
 
+    def _check_examples(self) -> None:
+        count = sum(len(lane.examples) for lane in self._lanes.values())
+        if count and self.intake is None:
+            raise ConfigError("Only an intake reads a lane's examples. Give Service(intake=).")
+        if count > MAX_EXAMPLES:
+            raise ConfigError(
+                f"The lanes have {count:,} examples, and the limit is {MAX_EXAMPLES:,}."
+            )
+        owners: dict[str, str] = {}
+        for name, lane in self._lanes.items():
+            for each in lane.examples:
+                if (owner := owners.setdefault(" ".join(folded(each).split()), name)) != name:
+                    raise ConfigError(
+                        f"Both {owner} and {name} have the example {clip(each, 80)!r}."
+                    )
+
     def _check_clients(self) -> None:
         if self.clients is None or callable(self.clients):
             return
@@ -280,6 +332,15 @@ def lanes_of(service: Service) -> Mapping[str, Lane]:
     return service._lanes
 
 
+def can_be_example(task: object) -> bool:
+    """Whether it is text that the embedder reads whole. Only such a task is sorted by examples."""
+    return (
+        isinstance(task, str)
+        and clip(task, MAX_EXAMPLE_BYTES) == task
+        and any(map(str.isalpha, task))
+    )
+
+
 def as_address(host: str) -> IPv4Address | IPv6Address | None:
     try:
         address = ip_address(host)
@@ -292,6 +353,12 @@ def is_loopback(host: str) -> bool:
     """Tells this machine from others, without asking DNS."""
     address = as_address(host)
     return host.lower() == "localhost" or bool(address and address.is_loopback)
+
+
+def _embedder(given: object) -> str:
+    if name := local_embedder_name(given):
+        return name
+    raise ConfigError(f"Intake(embedder=) takes a Hugging Face name or a folder, not {given!r}.")
 
 
 def _label(owner: object, name: str) -> str:

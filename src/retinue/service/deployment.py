@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -19,6 +20,7 @@ from retinue.roles.role import BaseRole, FunctionRole
 from retinue.roles.team import Team, first_reader, walk
 from retinue.service.config import Intake, Lane, Service, lanes_of
 from retinue.service.errors import Refused
+from retinue.service.examples import Sorter
 from retinue.service.intake import intake_team
 from retinue.service.request_state import Payload, memory_user
 from retinue.tools.source import ToolSource
@@ -31,12 +33,17 @@ logger = logging.getLogger("retinue")
 class Deployment:
     """Making one finds the mistakes in a definition, before any request is accepted."""
 
-    def __init__(self, service: Service, runtime: Runtime) -> None:
+    def __init__(self, service: Service, runtime: Runtime, sorter: Sorter | None = None) -> None:
         self.service = service
+        self._sorter = sorter
         self.runtime = runtime
         self.driver = driver_of(runtime)
         self.lanes = lanes_of(service)
         self.intake = service.intake and intake_team(service.intake, self.lanes)
+        self.hinted_intake = service.intake and intake_team(
+            service.intake, self.lanes, has_hints=True
+        )
+        """Is there whatever the settings, for a run that began before a restart."""
         self.queues: dict[str | None, Lane | Intake] = dict(self.lanes.items())
         """The settings of each queue, by its lane's name. None names the intake."""
         self.redact: Callable[[str], str] | None = (
@@ -91,6 +98,16 @@ class Deployment:
             return default
         raise Refused(422, f"No rule takes this task. Name a lane: {', '.join(self.lanes)}.")
 
+    async def sort(self, task: Any) -> str | None:
+        """The lane that the examples are sure of."""
+        if self._sorter is None:
+            return None
+        try:
+            return await asyncio.to_thread(self._sorter.sort, task)
+        except Exception as error:  # the model can still choose
+            logger.warning("The intake's embedder raised %s.", type(error).__name__)
+            return None
+
     def check_task(self, lane: Lane, task: Any) -> None:
         """Python callers are trusted to pass what a function role declares, and clients are not."""
         if task_type := self._task_types[lane.name]:
@@ -134,6 +151,7 @@ class Deployment:
             "task": payload.task,
             "history": payload.history,
             "shared": self.lanes[lane].shared if lane else None,
+            "caller": payload.caller,
             "user": memory_user(payload.caller),
             # For a team with no memory of it, a conversation only keeps requests in order.
             "conversation": conversation if remembers else None,

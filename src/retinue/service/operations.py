@@ -63,7 +63,10 @@ class Operations:
     async def preview(self, client: Client, body: schemas.PreviewRequest) -> Preview:
         await asyncio.to_thread(_check_storable, client, body)
         if (lane := await self._route(body)) is None:
-            raise Refused(422, "A preview calls no model, so it cannot choose. Name the lane.")
+            if (name := await self.deployment.sort(body.task)) is None:
+                raise Refused(422, "A preview calls no model, so it cannot choose. Name the lane.")
+            lane = self.deployment.lanes[name]
+            await asyncio.to_thread(self.deployment.check_task, lane, body.task)
         is_new = lane.rollout and (await self.controller(lane.name).current()).stage == "full"
         version = lane.rollout.version if lane.rollout and is_new else None
         return await self._preview(client, body, lane.name, version)
@@ -97,7 +100,8 @@ class Operations:
             if lane:
                 await self._preview(client, body, lane.name, None)
             payload = PAYLOAD.record(0, Payload(body.task, caller_of(client), body.turns))
-            self.queue.post(entry, accepted)
+            intake = self.deployment.service.intake
+            self.queue.post(entry, accepted, as_turn=bool(intake and intake.confirm_drift))
             if not await append_once(self.store, run_id, accepted, payload):
                 await self._is_repeat(run_id, body_digest)
         return run_id
@@ -107,6 +111,13 @@ class Operations:
         request = await RequestState.load(self.store, run_id)
         if not (request and self._may_see(client, request.accepted)):
             raise Refused(404, "There is no such run.")
+        return request
+
+    async def find_own(self, client: Client, run_id: str) -> RequestState:
+        """A run of the client's own user, whose memory and conversation a new run would use."""
+        request = await self.find(client, run_id)
+        if request.accepted.user != _user_of(client):
+            raise Refused(403, "Only the user who made the request can ask it again.")
         return request
 
     async def view(self, client: Client, run_id: str, wait: float = 0) -> schemas.RunView:
@@ -122,13 +133,14 @@ class Operations:
     async def describe(self, request: RequestState) -> schemas.RunView:
         has_stopped = request.phase not in UNFINISHED and not request.closed
         run = await request.current.open(self.store) if has_stopped else None
+        warnings = await request.intake_warnings(self.store)
         return schemas.RunView(
             **dict(await self._summary(request)),
-            cause=run.cause if run else None,
+            cause=request.closed.cause if request.closed else run.cause if run else None,
             reason=request.closed.reason if request.closed else run.reason if run else None,
             output=reader_of(run).output.data if run else None,
             pending=list(run.pending) if run else [],
-            warnings=list(run.warnings) if run else [],
+            warnings=[*warnings, *(run.warnings if run else ())],
         )
 
     async def listed(self, client: Client, limit: int = -1) -> list[str]:
@@ -277,6 +289,7 @@ class Operations:
             id=request.id,
             status=request.phase,
             lane=request.lane,
+            sorted_by=request.sorted_by,
             version=run.version,
             conversation=request.accepted.conversation,
             accepted=run.at,

@@ -16,9 +16,10 @@ from retinue.coordinator.execution.execution import TASK_REF
 from retinue.coordinator.requests import EVENTS, intake_id
 from retinue.coordinator.run import Run, load_run, undecided
 from retinue.cost.budget import Account
+from retinue.journal.losses import read_losses
 from retinue.journal.ownership import find_state
 from retinue.journal.records import RunEnded, RunState
-from retinue.protocol.status import Status
+from retinue.protocol.status import Cause, Status
 from retinue.roles.prompting.history import HISTORY, HISTORY_REF
 from retinue.service.config import Client
 from retinue.store.base import Commit, Record, Store
@@ -38,6 +39,7 @@ Phase: TypeAlias = Literal[
     "handed_over",
 ]
 UNFINISHED = ("queued", "running")
+SortedBy: TypeAlias = Literal["examples", "model", "answer", "hand_over"]
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Accepted:
 class Routed:
     lane: str
     kind: Literal["routed"] = "routed"
+    by: SortedBy | None = None
+    """Earlier releases did not store it."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,8 @@ class Closed:
     status: Literal["cancelled", "failed", "handed_over"]
     reason: str
     kind: Literal["closed"] = "closed"
+    cause: Cause | None = None
+    """Why the intake's run failed, if that ended the request."""
 
 
 RequestEvent: TypeAlias = Accepted | Routed | Assigned | Attempt | ClientDecision | Closed
@@ -226,6 +232,11 @@ class RequestState:
         return routed.lane if routed else self.accepted.lane
 
     @property
+    def sorted_by(self) -> SortedBy | None:
+        routed = self.main.latest(Routed)
+        return routed.by if routed else None
+
+    @property
     def current(self) -> RunProgress:
         return self.intake if self.intake and self.lane is None else self.main
 
@@ -253,6 +264,12 @@ class RequestState:
                 limit = Decimal(str(left[name])) if name == "usd" else left[name]
                 left[name] = max(limit - getattr(ending.cost, name), 0)
         return left
+
+    async def intake_warnings(self, store: Store) -> list[str]:
+        """Such as its screen's flags, once the intake's run no longer speaks for the request."""
+        if not (self.intake and self.intake.state and (self.lane or self.closed)):
+            return []
+        return (await read_losses(Journal(store, self.intake.id), self.intake.state))[1]
 
     async def payload(self, store: Store) -> Payload | None:
         if payload := await PAYLOAD.get(store, space_of(self.id), 0):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from retinue.coordinator.runtime import Runtime
-from retinue.monitoring import stats
+from retinue.monitoring.statistics.summary import figures_for
 from retinue.protocol.errors import RetinueError
 from retinue.service.config import Rollout
 from retinue.service.request_state import Accepted
@@ -125,8 +125,10 @@ class RolloutController:
         if change.stage == "rolled_back" or not (samples := await self.samples(change)):
             return
         window, least = self.window(change), self.rollout.agreement
-        measured = await asyncio.to_thread(stats, self._runtime, runs=[s.run for s in samples])
-        broken = [str(b) for each in self.rollout.limits(window) if (b := each.breach(measured))]
+        limits, ids = self.rollout.limits(window), [each.run for each in samples]
+        metrics = [each.metric for each in limits]
+        measured = await asyncio.to_thread(figures_for, self._runtime, ids, metrics)
+        broken = [str(b) for each in limits if (b := each.breach(measured))]
         differing = sum(sample.agrees is False for sample in samples)
         if (window - differing) / window < least:
             broken.append(

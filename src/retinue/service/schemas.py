@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from retinue.journal.records import Pending
-from retinue.service.request_state import Phase
+from retinue.service.request_state import Phase, SortedBy
 from retinue.service.rollout import Stage
 
 MAX_COMMENT = 4000
@@ -78,6 +78,12 @@ class FeedbackRequest(_Input):
     comment: str = Field("", max_length=MAX_COMMENT)
 
 
+class AgainRequest(_Input):
+    comment: str = Field(pattern=r"\S", max_length=MAX_COMMENT, description="What was wrong.")
+    budget: LowerBudget = Field(LowerBudget(), description="It can only lower the server's.")
+    stream: bool = Field(False, description="Adds the models' tokens to the events.")
+
+
 class SwitchRequest(_Input):
     on: bool
 
@@ -98,6 +104,7 @@ class RunSummary(BaseModel):
     id: str
     status: Phase
     lane: str | None = Field(description="Null until the intake has chosen.")
+    sorted_by: SortedBy | None = Field(description="What decided the lane, if the intake chose it.")
     version: str | None = Field(description="That of a rollout, if the new version has the run.")
     conversation: str | None
     accepted: datetime

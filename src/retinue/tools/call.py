@@ -1,183 +1,119 @@
-"""One tool call, from arguments to observation: attempts, checks and failure rules."""
+"""One tool call, from arguments to observation: the cache, failure rules and alternatives."""
 
 from __future__ import annotations
 
-import asyncio
 import hashlib
 import json
-import time
-from collections.abc import Awaitable, Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
-from retinue.protocol.errors import Stop, StoreError
-from retinue.tools.controls import SWITCHED_OFF, Controls
-from retinue.tools.failures import ToolFailure, as_failure
+from retinue.tools.attempts import Attempts, reason_of
+from retinue.tools.call_context import CallContext
+from retinue.tools.controls import Controls
+from retinue.tools.failures import REFUSALS, ToolFailure
+from retinue.tools.fields.outcomes import OutcomeFilter
 from retinue.tools.observation import Observation
-from retinue.tools.results import Result, lost_fields
+from retinue.tools.results import Result, classes_in
 from retinue.tools.rules import OnError
 from retinue.tools.state import ToolStates
-from retinue.tools.tool import Tool, call_within
-from retinue.util.breaker import CircuitOpen
-from retinue.util.retries import backoff
-
-FIRST_BACKOFF_SECONDS = 0.2
-_MAX_BACKOFF_SECONDS = 5.0
-_MAX_RETRY_AFTER_SECONDS = 30.0
-
-
-class CallContext(Protocol):
-    """Where a call is made: the run that pays for it, approves it and journals it."""
-
-    @property
-    def cache_scope(self) -> str:
-        """Keeps apart the remembered results of tools that see the context."""
-
-    async def controls(self) -> Controls: ...
-
-    async def attempt(
-        self, tool: Tool, arguments: dict[str, Any], run: Callable[[object], Awaitable[Any]]
-    ) -> Any:
-        """Makes one real attempt, usually by awaiting `run(context)`."""
+from retinue.tools.tool import Tool
 
 
 class ToolInvocation:
     def __init__(
-        self, tool: Tool, arguments: dict[str, Any], call_context: CallContext, states: ToolStates
+        self,
+        tool: Tool,
+        arguments: dict[str, Any],
+        call_context: CallContext,
+        states: ToolStates,
+        controls: Controls,
+        serves: OutcomeFilter | None = None,
     ) -> None:
+        """An alternative `serves` another call, which checks its whole result and then filters."""
         self._tool = tool
         self._arguments = arguments
         self._call_context = call_context
         self._states = states
         self._state = states.of(tool)
-        self._attempts = 0
-        self._effect_in_doubt = False
-        self._received = Result(None)
+        self._controls = controls
+        self._is_alternative = serves is not None
+        self._filter = serves or OutcomeFilter(tool._fields, controls.held)
+        self._attempts = Attempts(tool, arguments, call_context, self._state, self._filter)
+        self._key = ""
+        self._tried_first: list[Tool] = []
 
     async def observe(self) -> Observation:
-        return replace(await self._decide(), attempts=self._attempts)
+        return replace(await self._decide(), attempts=self._attempts.count)
 
     async def _decide(self) -> Observation:
-        tool, controls = self._tool, await self._call_context.controls()
+        tool, controls = self._tool, self._controls
         if reason := controls.why_forbidden(tool):
             # No rule applies: an alternative or an earlier result would work around the refusal.
             return self._failed(ToolFailure(reason, code="forbidden"))
         try:
-            tool.validate(self._arguments)
-            key = self._key()
+            tool._seen_with(controls.held).validate(self._arguments)
+            self._key = self._digest()
         except Exception as error:
             # No rule applies: a stand-in would hide a mistake that the model can correct.
-            return self._failed(ToolFailure(self._reason(error), code="bad_arguments"))
+            return self._failed(ToolFailure(reason_of(tool, error), code="bad_arguments"))
         if controls.is_on(tool) and controls.blocks(tool) and not controls.fault(tool):
             return self._stand_in(
                 ToolFailure("this run is a trial", code="blocked"), "skipped", None
             )
         if tool.cache and controls.is_on(tool):
             with suppress(KeyError):
-                return self._served(self._state.recall(key, tool.cache))
+                return self._served(self._recall(tool.cache))
+        if served := await self._try_better_ones():
+            return served
         outcome = await self._try(tool.retries)
+        if _can_be_demoted(tool):
+            self._note(tool, outcome.code if isinstance(outcome, ToolFailure) else "")
         if isinstance(outcome, Observation):
             return outcome
         for rule in tool.rules_for(outcome.code):
-            if self._needs_person:
+            if self._attempts.needs_person:
                 break
             outcome = await self._apply(rule, outcome)
             if isinstance(outcome, Observation):
                 return outcome
-        return self._failed(outcome, action="hand_over" if self._needs_person else "revise")
-
-    @property
-    def _needs_person(self) -> bool:
-        return self._effect_in_doubt and not self._tool.repeatable
-
-    async def _try(self, retries: int) -> Observation | ToolFailure:
-        attempt = 0
-        while True:
-            try:
-                result = await self._attempt()
-            except ToolFailure as failure:
-                self._effect_in_doubt |= failure.in_doubt and self._tool.effect is not None
-                if attempt == retries or not self._may_retry(failure):
-                    return failure
-                pause = backoff(attempt, FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS)
-                await asyncio.sleep(max(failure.retry_after, pause))
-                attempt += 1
-            else:
-                self._state.remember(self._key(), result)
-                return self._served(result)
-
-    def _may_retry(self, failure: ToolFailure) -> bool:
-        return (
-            failure.retryable
-            and failure.retry_after <= _MAX_RETRY_AFTER_SECONDS
-            and not self._needs_person
-            and not (self._state.circuit and self._state.circuit.is_open)
+        return self._failed(
+            outcome, action="hand_over" if self._attempts.needs_person else "revise"
         )
 
-    async def _attempt(self) -> Result:
-        if not (await self._call_context.controls()).is_on(self._tool):
-            raise ToolFailure(SWITCHED_OFF, code="switched_off")
-        if problem := await self._state.health.problem():
-            raise ToolFailure(problem, code="unhealthy")
-        circuit = self._state.circuit
-        try:
-            with circuit.attempt(_is_outage) if circuit else nullcontext():
-                self._attempts += 1
-                started = time.monotonic()
-                value = await self._send()
-                result = await self._accept(replace(self._received, value=value))
-        except CircuitOpen as error:
-            raise ToolFailure(str(error), code="breaker_open") from None
-        except ToolFailure as failure:
-            self._state.record(started, failed=failure.retryable)
-            raise
-        self._state.record(started, failed=False)
+    async def _try_better_ones(self) -> Observation | None:
+        """Alternatives that rank above the tool go first, and the tool's health is checked."""
+        tool = self._tool
+        if not _can_be_demoted(tool):
+            return None
+        ranked = await self._call_context.ranked(tool, [tool, *tool.rules[0].tools]) or [tool]
+        for other in ranked[: ranked.index(tool)]:
+            self._state.health.doubt()
+            self._tried_first.append(other)
+            seen = await self._call(other, self._arguments, self._filter)
+            if served := await self._served_by(other, seen, takes_stand_ins=False):
+                return served
+        return None
+
+    async def _try(self, retries: int) -> Observation | ToolFailure:
+        outcome = await self._attempts.make(retries)
+        if isinstance(outcome, ToolFailure):
+            return outcome
+        result = self._visible(outcome)
+        # An alternative's result is still whole, and nothing that is hidden may be kept.
+        if not (self._is_alternative and self._filter.is_active):
+            self._state.remember((self._key, self._filter.scope_to_remember), result)
+        return self._served(result)
+
+    def _recall(self, max_age: float | None) -> Result:
+        """What is kept was filtered already, or has nothing to hide from this caller."""
+        scopes = self._filter.scopes_to_recall(whole_only=self._is_alternative)
+        result: Result = self._state.recall([(self._key, each) for each in scopes], max_age)
         return result
 
-    async def _send(self) -> Any:
-        try:
-            return await self._call_context.attempt(self._tool, self._arguments, self._run)
-        except (Stop, StoreError):
-            raise
-        except Exception as error:
-            raise as_failure(error, repeatable=self._tool.repeatable) from error
-
-    async def _run(self, context: object) -> Any:
-        tool, started = self._tool, time.monotonic()
-        try:
-            # Validated afresh, because an earlier attempt may have changed its arguments in place.
-            value = await tool.invoke(tool.validate(self._arguments), context, timeout=tool.timeout)
-        except (Stop, StoreError):
-            raise
-        except (Exception, SystemExit, KeyboardInterrupt) as error:
-            cause = error
-            # The function may have had a shorter timeout of its own.
-            ran_out = time.monotonic() - started > 0.9 * tool.timeout
-            if isinstance(error, TimeoutError) and not error.args and ran_out:
-                cause = TimeoutError(f"no answer within {tool.timeout:g} s")
-            raise tool.failure(cause) from error
-        # The call's context sees only the value, which is what an undo is given.
-        self._received = value if isinstance(value, Result) else Result(value)
-        return self._received.value
-
-    async def _accept(self, given: Result) -> Result:
-        """The schema, then the user's rules. A refused result's side effect has still happened."""
-        tool, code = self._tool, "invalid_result"
-        try:
-            value = tool.signature.result(given.value)
-            if tool.check is not None:
-                code, check = "check_failed", partial(tool.check, value)
-                if not (
-                    verdict := await call_within(tool.timeout, check, self._state.check_threads)
-                ):
-                    raise ValueError(f"its check returned {verdict!r}")
-        except (Exception, SystemExit) as error:
-            reason = f"its result was refused: {self._reason(error)}"
-            raise ToolFailure(reason, code=code, retryable=True, in_doubt=True) from error
-        return Result(value, given.left_out + lost_fields(given.value, value), given.beside)
+    def _visible(self, whole: Result) -> Result:
+        return whole if self._is_alternative else self._filter.result(whole)
 
     async def _apply(self, rule: OnError, failure: ToolFailure) -> Observation | ToolFailure:
         """An observation if the rule settles the call, or else the failure that still stands."""
@@ -185,18 +121,19 @@ class ToolInvocation:
             case "use":
                 return await self._use(rule.tools, failure)
             case "refresh":
-                refreshed = await self._call(rule.tools[0], {})
+                refreshed = await self._call(rule.tools[0], {}, serves=None)
                 if refreshed.ok:
                     return await self._try(retries=0)
                 return failure if refreshed.action == "revise" else self._adopt(refreshed)
             case "last_good":
                 with suppress(KeyError):
-                    result = self._state.recall(self._key(), rule.max_age)
+                    result = self._recall(rule.max_age)
                     return _holding(self._stand_in(failure, "last_good", None), result)
                 return failure
             case "default":
-                value = self._tool.signature.result(deepcopy(rule.value))
-                return self._stand_in(failure, "default", value)
+                self._filter.note(classes_in(rule.value))
+                result = self._visible(self._attempts.validate(deepcopy(rule.value)))
+                return _holding(self._stand_in(failure, "default", None), result)
             case "skip":
                 return self._stand_in(failure, "skipped", None)
             case "revise" | "abort" | "hand_over":
@@ -205,28 +142,54 @@ class ToolInvocation:
     async def _use(
         self, others: tuple[Tool, ...], failure: ToolFailure
     ) -> Observation | ToolFailure:
-        for other in sorted(others, key=lambda each: self._states.of(each).rank()):
+        left = [each for each in others if each not in self._tried_first]
+        left.sort(key=lambda each: self._states.of(each).rank())
+        for other in await self._call_context.ranked(self._tool, left) or left:
             # An idempotency key protects a repeat at one service, not a second try at another.
-            if self._effect_in_doubt:
+            if self._attempts.effect_in_doubt:
                 return self._failed(failure, action="hand_over")
-            seen = await self._call(other, self._arguments)
+            seen = await self._call(other, self._arguments, self._filter)
             if seen.action in ("abort", "hand_over") or seen.stand_in == "skipped":
+                self._note(other, seen.code)
                 return self._adopt(seen)
-            self._effect_in_doubt |= seen.in_doubt
-            if seen.ok:
-                try:
-                    result = await self._accept(Result(seen.value, (*seen.left_out,), seen.beside))
-                    return _holding(self._adopt(seen), result)
-                except ToolFailure:
-                    self._effect_in_doubt |= other.effect is not None
-        return self._failed(failure, action="hand_over") if self._effect_in_doubt else failure
+            self._attempts.effect_in_doubt |= seen.in_doubt
+            if served := await self._served_by(other, seen):
+                return served
+            self._attempts.effect_in_doubt |= seen.ok and other.effect is not None
+        return (
+            self._failed(failure, action="hand_over") if self._attempts.effect_in_doubt else failure
+        )
 
-    async def _call(self, other: Tool, arguments: dict[str, Any]) -> Observation:
-        seen = await ToolInvocation(other, arguments, self._call_context, self._states).observe()
-        self._attempts += seen.attempts
+    async def _served_by(
+        self, other: Tool, seen: Observation, *, takes_stand_ins: bool = True
+    ) -> Observation | None:
+        """An alternative's result, if it meets this tool's contract."""
+        served, code = None, seen.code
+        if seen.ok and (takes_stand_ins or not seen.stand_in):
+            try:
+                given = Result(seen.value, (*seen.left_out,), seen.beside)
+                served = _holding(
+                    self._adopt(seen), self._visible(await self._attempts.accept(given))
+                )
+            except ToolFailure as refusal:
+                code = refusal.code
+        self._note(other, code)
+        return served
+
+    def _note(self, option: Tool, code: str) -> None:
+        if code not in REFUSALS:
+            self._call_context.note_outcome(self._tool, option, worked=not code)
+
+    async def _call(
+        self, other: Tool, arguments: dict[str, Any], serves: OutcomeFilter | None
+    ) -> Observation:
+        controls = await self._call_context.controls()
+        call = ToolInvocation(other, arguments, self._call_context, self._states, controls, serves)
+        seen = await call.observe()
+        self._attempts.count += seen.attempts
         return seen
 
-    def _key(self) -> str:
+    def _digest(self) -> str:
         scope = self._call_context.cache_scope if self._tool.signature.injected else ""
         text = json.dumps([scope, self._arguments], sort_keys=True, default=repr)
         return hashlib.sha256(text.encode()).hexdigest()
@@ -238,9 +201,6 @@ class ToolInvocation:
     def _served(self, result: Result) -> Observation:
         return _holding(Observation(self._tool.name, True, served_by=self._tool.name), result)
 
-    def _reason(self, error: BaseException) -> str:
-        return str(self._tool.failure(error)).removeprefix("ValueError: ")
-
     def _stand_in(self, failure: ToolFailure, kind: Any, value: Any) -> Observation:
         return replace(self._failed(failure, "continue"), ok=True, value=value, stand_in=kind)
 
@@ -251,13 +211,14 @@ class ToolInvocation:
             code=failure.code,
             cause=str(failure),
             action=action,
-            in_doubt=self._effect_in_doubt,
+            in_doubt=self._attempts.effect_in_doubt,
         )
 
 
-def _is_outage(error: Exception) -> bool:
-    # A refused result or a "not found" says something about the arguments, not about the tool.
-    return isinstance(error, ToolFailure) and error.retryable and error.code != "check_failed"
+def _can_be_demoted(tool: Tool) -> bool:
+    """Its alternatives stand in for it whatever the failure, and none acts or needs approval."""
+    is_replaceable = tool.on_error.keys() == {"*"} and [r.kind for r in tool.rules[:1]] == ["use"]
+    return is_replaceable and not any(each.effect or each.approval for each in tool.reachable())
 
 
 def _holding(seen: Observation, result: Result) -> Observation:

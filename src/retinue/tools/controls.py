@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,6 +14,7 @@ from retinue.protocol.errors import ConfigError
 from retinue.store.base import Commit, Store
 from retinue.store.journal import Topic
 from retinue.tools.contract import SAFE_MODE, is_tool_name
+from retinue.tools.permissions import held_by
 from retinue.tools.tool import Tool
 from retinue.util.checks import require, require_type
 
@@ -79,16 +81,18 @@ class Controls:
     caller: Any = None
     dry_run: DryRun | None = None
 
+    @cached_property
+    def held(self) -> frozenset[str]:
+        """The caller's permissions."""
+        return held_by(self.caller)
+
     def is_on(self, tool: Tool) -> bool:
         return self.switches.get(tool.name, True)
 
     def why_forbidden(self, tool: Tool) -> str:
-        held = self.caller.get("permissions") if isinstance(self.caller, dict) else None
-        # Only a list counts: `in` would find "admin" in the text "not-admin".
-        missing = [
-            each for each in tool.permissions if not (isinstance(held, list) and each in held)
-        ]
-        return f"the caller lacks the permission {missing[0]!r}" if missing else ""
+        missing = next((each for each in tool.permissions if each not in self.held), "")
+        missing = missing or tool._missing_for_arguments(self.held)
+        return missing and f"the caller lacks the permission {missing!r}"
 
     def fault(self, tool: Tool) -> str | None:
         return self.dry_run.faults.get(tool.name) if self.dry_run else None

@@ -8,6 +8,9 @@ from collections.abc import Collection
 from retinue.protocol.errors import MAX_REASON_BYTES, ToolError, clip, describe
 from retinue.util.secrets import scrub, without_secrets
 
+REFUSALS = ("bad_arguments", "forbidden", "switched_off", "blocked")
+"""The codes of a call that was turned down, which is no fault of the tool."""
+
 _NO_ANSWER = ("timeout", "connection", "crash")
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 # By class name, because each HTTP library has its own tree and few extend the built-in errors.
@@ -29,6 +32,7 @@ class ToolFailure(ToolError):
         retryable: bool = False,
         in_doubt: bool = False,
         retry_after: float = 0,
+        is_deliberate: bool = False,
     ) -> None:
         super().__init__(
             clip(" ".join(message.split()), MAX_REASON_BYTES), code=code, retryable=retryable
@@ -36,6 +40,8 @@ class ToolFailure(ToolError):
         self.in_doubt = in_doubt
         """The tool may have done its work, though no good result came back."""
         self.retry_after = retry_after
+        self.is_deliberate = is_deliberate
+        """Its text was written for a model to read, so it is not an unplanned error's."""
 
 
 def as_failure(
@@ -55,7 +61,13 @@ def as_failure(
     # Hidden before the message is clipped, which could leave half a key.
     message = scrub(without_secrets(describe(error)), hidden)
     message = message.partition("Traceback (most recent call last)")[0]
-    return ToolFailure(message, code=code, retryable=retryable or in_doubt, in_doubt=in_doubt)
+    return ToolFailure(
+        message,
+        code=code,
+        retryable=retryable or in_doubt,
+        in_doubt=in_doubt,
+        is_deliberate=isinstance(error, ToolError),
+    )
 
 
 def status_failure(message: str, status: int, retry_after: float = 0) -> ToolFailure:

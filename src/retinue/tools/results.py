@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, MappingView
 from typing import Any
 
 from pydantic import AliasChoices, AliasPath, BaseModel, RootModel, TypeAdapter
@@ -16,12 +17,14 @@ from retinue.protocol.errors import clip
 from retinue.tools.observation import Observation
 
 BINARY = "binary data"
+LOST_FIELDS = "fields that its return type lacks"
 _MAX_DEPTH = 64
 _MAX_NAMES = 8
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a]")
 _MEDIA_TYPE = re.compile(r"[\w.+-]{1,40}/[\w.+-]{1,80}")
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
+BYTES = (bytes, bytearray, memoryview)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Result:
     left_out: tuple[str, ...] = ()
     beside: Any = ""
     """Text that came with a structured value, or a list of the text and files that came too."""
+    classes: frozenset[type] = frozenset()
+    """Those with fields that the value was made of, even if it is plain data by now."""
 
 
 def looks_binary(text: str) -> bool:
@@ -72,7 +77,7 @@ def recordable(value: Any) -> Any:
 
 def without_binary(value: Any) -> Result | None:
     """The value with a placeholder for all bytes that are no text, or None if it has none."""
-    if not _holds(value, bytes | bytearray | memoryview):
+    if not _holds(value, BYTES):
         return None
     found = False
 
@@ -94,7 +99,7 @@ def _is_binary(value: Any) -> bool:
     # The lines of a binary file are judged together, since some would pass for text.
     if isinstance(value, list) and value and all(isinstance(each, bytes) for each in value):
         value = b"".join(value)
-    if not isinstance(value, bytes | bytearray | memoryview):
+    if not isinstance(value, BYTES):
         return False
     try:
         return looks_binary(bytes(value).decode())
@@ -145,21 +150,49 @@ def instances_in(value: Any, kind: Any) -> Iterator[Any]:
             waiting += [each for each in parts_of(part) if type(each) not in _PLAIN][::-1]
 
 
-def holds_iterator(value: Any) -> bool:
-    return _holds(value, Iterator)
+def classes_in(value: Any) -> set[type]:
+    """At any depth, so that one pass over a result answers several questions."""
+    waiting, seen = [value], {}
+    while waiting:
+        if id(part := waiting.pop()) in seen:
+            continue
+        seen[id(part)] = part
+        parts: Iterable[Any]
+        if isinstance(part, dict | Mapping):
+            parts = part.values()
+        elif isinstance(part, list | deque | MappingView):
+            parts = part  # type: ignore[assignment]
+        else:
+            parts = parts_of(part)
+        waiting += [each for each in parts if type(each) not in _PLAIN]
+    return set(map(type, seen.values()))
 
 
-def drained(value: Any) -> Any:
-    """The value with a list for each iterator in it, so that it can be read more than once."""
+def with_fields(classes: Iterable[type]) -> frozenset[type]:
+    return frozenset(filter(has_fields, classes))
+
+
+def has_fields(kind: type) -> bool:
+    """Whether it is a model, a dataclass or a `NamedTuple`."""
+    is_named_tuple = issubclass(kind, tuple) and bool(getattr(kind, "__annotations__", None))
+    return is_named_tuple or issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind)
+
+
+def drained(value: Any, classes: set[type]) -> Any:
+    """The value with a list for each iterator in it. `classes` gets those of what they gave."""
     if isinstance(value, Iterator):
-        return [drained(each) for each in value]
-    if not holds_iterator(value):
+        items = []
+        for each in value:
+            classes |= classes_in(each)
+            items.append(drained(each, classes))
+        return items
+    if not _holds(value, Iterator):
         return value
     if isinstance(value, dict):
-        return {key: drained(each) for key, each in value.items()}
+        return {key: drained(each, classes) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [drained(each) for each in value]
-    return drained(_ANY.dump_python(value, by_alias=True))
+        return [drained(each, classes) for each in value]
+    return drained(_ANY.dump_python(value, by_alias=True), classes)
 
 
 def lost_fields(given: Any, kept: Any) -> tuple[str, ...]:
@@ -168,7 +201,7 @@ def lost_fields(given: Any, kept: Any) -> tuple[str, ...]:
     if not names:
         return ()
     more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
-    return (f"fields that its return type lacks ({', '.join(names[:_MAX_NAMES])}{more})",)
+    return (f"{LOST_FIELDS} ({', '.join(names[:_MAX_NAMES])}{more})",)
 
 
 def _lost(given: Any, kept: Any, path: str, depth: int) -> Iterator[str]:

@@ -22,7 +22,8 @@ from retinue.files.file import File, as_label
 from retinue.protocol.chat import JsonSchema
 from retinue.protocol.errors import ConfigError, clip, describe
 from retinue.tools.binding import Binding
-from retinue.tools.results import parts_of, without_binary
+from retinue.tools.permissions import MISPLACED, Requires
+from retinue.tools.results import BYTES, Result, classes_in, parts_of, with_fields, without_binary
 from retinue.util.json_schema import WithoutFieldTitles
 
 _MAX_PROBLEMS = 5
@@ -47,6 +48,10 @@ class Signature:
     def result(self, value: Any) -> Any:
         raise NotImplementedError
 
+    def checked(self, value: Any) -> Result:
+        """What `result` gives, with the classes that validation made."""
+        return Result(self.result(value))
+
 
 class PythonSignature(Signature):
     def __init__(
@@ -64,6 +69,8 @@ class PythonSignature(Signature):
                 raise ConfigError(f"a model passes arguments by name, and cannot fill {name!r}")
             if name == "self" and name not in hints:
                 raise ConfigError("it is a method, so pass one that is bound: tool(shop.refund)")
+            if isinstance(parameter.default, Requires):
+                raise ConfigError(MISPLACED)
             if is_injected(hints.get(name)):
                 self.injected += (name,)
             else:
@@ -86,18 +93,28 @@ class PythonSignature(Signature):
         return checked
 
     def result(self, value: Any) -> Any:
+        return self.checked(value).value
+
+    def checked(self, value: Any) -> Result:
         output = self._adapters()[1]
         try:
             value = output.validate_python(value)
         except ValidationError as error:
             raise ValueError(_explain(error)) from None
+        classes = classes_in(value)
+        if any(issubclass(each, BYTES) for each in classes) and without_binary(value):
+            # JSON cannot hold it, and `as_delivered` sees to that.
+            return Result(value, classes=with_fields(classes))
         # A result must be storable. This also finds a model that was changed after it was built.
-        if without_binary(value):  # JSON cannot hold it, and `as_delivered` sees to that
-            return value
         written = output.dump_json(value, warnings="error", fallback=as_label)
         # Writing uses up an iterator, which is what pydantic makes of any `Iterable`.
         is_used_up = output.dump_json(value, fallback=as_label).count(b"[]") > written.count(b"[]")
-        return from_json(written) if is_used_up else value
+        return Result(from_json(written) if is_used_up else value, classes=with_fields(classes))
+
+    def core_schemas(self) -> tuple[Any, Any]:
+        """Pydantic's own, of the arguments and of the result."""
+        inputs, output = self._adapters()
+        return inputs.core_schema, output.core_schema
 
     def _adapters(self) -> tuple[TypeAdapter[Any], TypeAdapter[Any]]:
         if self not in _ADAPTERS:

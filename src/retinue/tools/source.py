@@ -12,6 +12,7 @@ from typing import Any, Protocol, cast
 
 from retinue.protocol.chat import JsonSchema
 from retinue.protocol.errors import ConfigError
+from retinue.tools.fields.paths import merged
 from retinue.tools.tool import Tool, ToolOptions
 from retinue.util.secrets import SECRET_NAME, likely_secrets, scrub
 
@@ -116,7 +117,13 @@ class Selection:
         return self.only is None or name in self.only
 
     def applied(self, name: str, declared: ToolOptions) -> ToolOptions:
-        options = {**declared, **self.options.get("*", {}), **self.options.get(name, {})}
+        layers: list[Mapping[str, Any]] = [
+            declared,
+            *(self.options.get(n, {}) for n in ("*", name)),
+        ]
+        options = {key: each for layer in layers for key, each in layer.items()}
+        if "field_permissions" in options:
+            options["field_permissions"] = merged(*(e.get("field_permissions", {}) for e in layers))
         options.pop("output", None)
         return cast(ToolOptions, options)
 

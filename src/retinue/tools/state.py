@@ -7,6 +7,7 @@ import math
 import statistics
 import time
 from collections import OrderedDict, deque
+from collections.abc import Hashable, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -38,21 +39,24 @@ class ToolState:
         self.check_threads = Threads(THREADS_PER_TOOL)
         self._price = tool.price
         self._keeps_results = bool(tool.cache) or any(r.kind == "last_good" for r in tool.rules)
-        self._results: OrderedDict[str, tuple[float, Any]] = OrderedDict()
+        self._results: OrderedDict[Hashable, tuple[float, Any]] = OrderedDict()
         self._attempts: deque[_Attempt] = deque(maxlen=_RECENT_ATTEMPTS)
 
-    def remember(self, key: str, value: Any) -> None:
+    def remember(self, key: Hashable, value: Any) -> None:
         if self._keeps_results:
             self._results[key] = time.monotonic(), deepcopy(value)
             self._results.move_to_end(key)
             if len(self._results) > MAX_RESULTS:
                 self._results.popitem(last=False)
 
-    def recall(self, key: str, max_age: float | None) -> Any:
-        """A copy of the last good result. Raises KeyError if there is none this young."""
-        at, value = self._results[key]
+    def recall(self, keys: Sequence[Hashable], max_age: float | None) -> Any:
+        """A copy of the last good result under any key. Raises KeyError if none is this young."""
+        kept = [self._results[key] for key in keys if key in self._results]
+        if not kept:
+            raise KeyError(keys)
+        at, value = max(kept, key=lambda each: each[0])
         if max_age is not None and time.monotonic() - at > max_age:
-            raise KeyError(key)
+            raise KeyError(keys)
         return deepcopy(value)
 
     def record(self, started: float, *, failed: bool) -> None:

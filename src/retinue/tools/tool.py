@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import re
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +20,9 @@ from retinue.protocol.errors import ConfigError, describe
 from retinue.tools.binding import Binding, bound_texts, texts_in
 from retinue.tools.contract import ascii_name, check_contract, introduced
 from retinue.tools.failures import ToolFailure, as_failure
-from retinue.tools.results import drained, holds_iterator
+from retinue.tools.fields.access import FieldRules, VisibleSignature
+from retinue.tools.fields.undoing import check_undo, open_defaults
+from retinue.tools.results import Result, classes_in, drained, with_fields
 from retinue.tools.rules import OnError
 from retinue.tools.signature import PythonSignature, Signature
 from retinue.util.breaker import Breaker
@@ -37,6 +39,8 @@ THREADS_PER_TOOL = 32
 
 # Each tool has its own threads, so that a stuck one starves no other.
 _THREADS: WeakKeyDictionary[Tool, Threads] = WeakKeyDictionary()
+# By the permissions that are lacking. Kept apart, so that a tool pickles the same after use.
+_VISIBLE: WeakKeyDictionary[Tool, dict[tuple[str, ...], VisibleSignature]] = WeakKeyDictionary()
 
 
 class Injected:
@@ -72,6 +76,7 @@ class ToolOptions(TypedDict, total=False):
     isolated: bool
     approval: bool
     permissions: Sequence[str]
+    field_permissions: Mapping[str, str | Sequence[str]]
     effect: Effect | None
 
 
@@ -125,11 +130,48 @@ class Tool(Generic[P, R]):
             self.permissions = _permission_names(options.get("permissions", ()))
             self.on_error = _rule_lists(options.get("on_error", {}))
             self.signature = signature or _signature_of(function)
+            others = [t._fields for rule in self.rules if rule.kind == "use" for t in rule.tools]
+            paths = options.get("field_permissions", {})
+            self._fields: FieldRules = FieldRules(self.signature, paths, others)
             if self.effect and self.effect.undo and signature is None:
                 undo = self.effect.undo._inheriting(Binding.of(function).values())
                 if undo is not self.effect.undo:
                     self.effect = Effect(self.effect.repeatable, undo)
             check_contract(self)
+            if self.effect and self.effect.undo:
+                check_undo(self, self.effect.undo)
+
+    def _visible(self, lacking: tuple[str, ...]) -> VisibleSignature:
+        known = _VISIBLE.setdefault(self, {})
+        if lacking not in known:
+            known[lacking] = VisibleSignature(self.signature, self._fields, lacking)
+        return known[lacking]
+
+    def _seen_with(self, held: frozenset[str]) -> Tool:
+        """For its schemas and `validate`: the tool as a caller with these permissions knows it."""
+        if not (lacking := self._fields.lacking(held)):
+            return self
+        copy = self._copy()
+        copy.signature = self._visible(lacking)
+        return copy
+
+    def _missing_for_arguments(self, held: frozenset[str]) -> str:
+        """A permission that the caller lacks, without which no call has all its arguments."""
+        lacking = self._fields.lacking(held)
+        if not lacking or self._visible(lacking).is_callable:
+            return ""
+        return next((p for p in lacking if not self._visible((p,)).is_callable), lacking[0])
+
+    @property
+    def _described_by(self) -> Signature:
+        # Hiding a field can split a definition in two. Previews count on no view being larger.
+        is_whole = self._fields.permissions and not isinstance(self.signature, VisibleSignature)
+        return self._visible(()) if is_whole else self.signature
+
+    def _copy(self) -> Tool:
+        copy: Tool = Tool.__new__(Tool)
+        vars(copy).update(vars(self))
+        return copy
 
     def _inheriting(self, bound: Mapping[str, Any]) -> Tool:
         """As an undo, given the bound arguments that it names, since no journal holds them."""
@@ -139,8 +181,7 @@ class Tool(Generic[P, R]):
             return self
         if not isinstance(self.signature, PythonSignature):
             raise ConfigError(f"only a Python undo can take the bound {min(inherited)!r}.")
-        copy: Tool = Tool.__new__(Tool)
-        vars(copy).update(vars(self))
+        copy = self._copy()
         copy._inherited = self._inherited | inherited
         copy.signature = _signature_of(self.function, copy._inherited)
         return copy
@@ -171,12 +212,12 @@ class Tool(Generic[P, R]):
     @property
     def input_schema(self) -> JsonSchema:
         """The JSON Schema of its arguments."""
-        return self.signature.input_schema
+        return self._described_by.input_schema
 
     @property
     def output_schema(self) -> JsonSchema:
         """The JSON Schema of its result."""
-        return self.signature.output_schema
+        return self._described_by.output_schema
 
     @property
     def returns(self) -> Any:
@@ -219,9 +260,7 @@ class Tool(Generic[P, R]):
     def undo_arguments(self, arguments: Mapping[str, Any], result: Any) -> dict[str, Any]:
         """The arguments with which `effect.undo` reverses a finished call."""
         assert self.effect and self.effect.undo
-        properties = self.input_schema.get("properties", {})
-        defaults = {name: each["default"] for name, each in properties.items() if "default" in each}
-        known = {**defaults, **arguments, "result": result}
+        known = {**open_defaults(self), **arguments, "result": result}
         wanted = self.effect.undo.input_schema.get("properties", {})
         return {name: known[name] for name in wanted if name in known}
 
@@ -244,6 +283,20 @@ class Tool(Generic[P, R]):
         self, arguments: dict[str, Any], context: object, *, timeout: float | None = None
     ) -> Any:
         """Runs the bare function once, on validated arguments."""
+        return (await self._call_function(arguments, context, timeout)).value
+
+    async def _run(
+        self, arguments: dict[str, Any], context: object, timeout: float | None = None
+    ) -> Result:
+        """A subclass's own `invoke` takes the function's place, as in a replay."""
+        if type(self).invoke is Tool.invoke:
+            return await self._call_function(arguments, context, timeout)
+        value = await self.invoke(arguments, context, timeout=timeout)
+        return Result(value, classes=with_fields(classes_in(value)))
+
+    async def _call_function(
+        self, arguments: dict[str, Any], context: object, timeout: float | None
+    ) -> Result:
         function: Callable[..., Any] = self.function
         injected = dict.fromkeys(self.signature.injected, context)
         call = partial(function, **arguments, **self._inherited, **injected)
@@ -253,9 +306,13 @@ class Tool(Generic[P, R]):
         if isinstance(result, AsyncIterator):
             async with asyncio.timeout(timeout):
                 result = [each async for each in result]
-        if holds_iterator(result):  # its work is yet to be done, and it can be read only once
-            return await _THREADS[self].run_within(timeout, partial(drained, result))
-        return result
+        if isinstance(result, Result):
+            return result
+        classes = classes_in(result)
+        if any(issubclass(each, Iterator) for each in classes):
+            # Its work is yet to be done, and it can be read only once.
+            result = await _THREADS[self].run_within(timeout, partial(drained, result, classes))
+        return Result(result, classes=with_fields(classes))
 
 
 @overload
@@ -281,6 +338,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         effect: An `Effect`, which declares that the tool changes something outside the run.
         approval: If true, a person must approve each call.
         permissions: Names that must all be in the run's `caller["permissions"]`.
+        field_permissions: What `Requires` says, by path, for fields that have no annotation, as in
+            `{"result.salary": "payroll", "arguments.bonus": ["payroll", "managers"]}`.
         isolated: If true, the function runs in a Ray actor of its own.
     """
     return partial(Tool, **options) if function is None else Tool(function, **options)

@@ -11,7 +11,8 @@ from typing import Any
 
 from retinue.protocol.chat import ToolSpec
 from retinue.protocol.errors import ConfigError, clip
-from retinue.tools.call import CallContext, ToolInvocation
+from retinue.tools.call import ToolInvocation
+from retinue.tools.call_context import CallContext
 from retinue.tools.controls import SWITCHED_OFF, Controls
 from retinue.tools.observation import Observation
 from retinue.tools.relevance import most_relevant
@@ -42,7 +43,7 @@ class Toolbox:
         self._states = ToolStates()
         self._listed: list[Tool] = []
         self._by_name: dict[str, Tool] = {}
-        self._offers: dict[tuple[str, ...], tuple[ToolSpec, ...]] = {}
+        self._offers: dict[object, tuple[ToolSpec, ...]] = {}
         declared_tools(self._entries)
 
     async def open(self) -> None:
@@ -78,13 +79,14 @@ class Toolbox:
         tools, controls = self._current(), controls or Controls()
         due = [health for t in tools.values() if (health := self._states.of(t).health).is_due]
         await asyncio.gather(*(health.problem() for health in due))
-        usable = [t.spec for t in tools.values() if not await self.why_unusable(t, controls)]
-        specs = most_relevant(usable, task_text, limit)
+        usable = [t for t in tools.values() if not await self.why_unusable(t, controls)]
+        specs = most_relevant([t._seen_with(controls.held).spec for t in usable], task_text, limit)
         if tools is not self._by_name:  # A source was reloaded meanwhile.
             return specs
         if len(self._offers) > _MAX_OFFERS:
             del self._offers[next(iter(self._offers))]
-        return self._offers.setdefault(tuple(spec.name for spec in specs), specs)
+        key = tuple((spec.name, *tools[spec.name]._fields.lacking(controls.held)) for spec in specs)
+        return self._offers.setdefault(key, specs)
 
     async def call(
         self,
@@ -100,7 +102,8 @@ class Toolbox:
         tool = name if isinstance(name, Tool) else self.find(name)
         if tool is None:
             return self._unknown(clip(str(name), 64))
-        return await ToolInvocation(tool, arguments, call_context, states or self._states).observe()
+        controls, states = await call_context.controls(), states or self._states
+        return await ToolInvocation(tool, arguments, call_context, states, controls).observe()
 
     async def why_unusable(self, tool: Tool, controls: Controls) -> str:
         """Nothing if the tool can be called now, or an alternative can answer in its name."""

@@ -99,11 +99,11 @@ def evaluate(
             if as_json:
                 printer.json(adapter_for(Forecast).dump_python(forecast, mode="json"))
             else:
-                lines = (forecast_line(forecast), forecast.refusal)
-                printer.text("".join(f"{line}\n" for line in lines if line))
+                printer.text(f"{forecast_line(forecast)}\n")
             printer.page(forecast)
             raise typer.Exit(EXIT_CODES[Status.OVER_BUDGET] if forecast.refusal else 0)
-        say(forecast_line(forecast))
+        if not forecast.refusal:  # which the evaluation itself gives
+            say(forecast_line(forecast))
         evaluation = replace(_run_with_progress(evaluator), min_pass=min_pass)
     printer.report(evaluation)
     printer.page(evaluation)

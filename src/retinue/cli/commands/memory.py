@@ -1,4 +1,4 @@
-"""`retinue memory add`, `search` and `forget`."""
+"""`retinue memory add`, `search`, `show` and `forget`."""
 
 from __future__ import annotations
 
@@ -15,13 +15,15 @@ from retinue.protocol.errors import ConfigError
 from retinue.util.text import counted
 
 if TYPE_CHECKING:
+    from retinue.memory.facts import Fact
     from retinue.memory.knowledge import Knowledge
+    from retinue.memory.relations import Relation
 
 EXTENSIONS = (".txt", ".text", ".md", ".markdown", ".rst")
 
 commands = typer.Typer(
     name="memory",
-    help="Add documents to a knowledge base, search it, or erase a user.",
+    help="Add documents to a knowledge base, search it, or show or erase a user.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
@@ -76,20 +78,26 @@ def search(
     meta: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="Metadata that results must have.")
     ] = None,
+    about: Annotated[
+        list[str] | None,
+        Option(metavar="ENTITY", help="Only passages about it, such as order:12345."),
+    ] = None,
     user: Annotated[str | None, Option(metavar="ID", help="Search this user's own too.")] = None,
     as_json: o.Json = False,
     store: o.Store = None,
 ) -> None:
     """Print the relevant passages, or exit with 1 if there are none."""
-    from retinue.cli.arguments import pairs
+    from retinue.cli.arguments import pairs, require_store
     from retinue.cli.output import Printer, say
     from retinue.coordinator.runtime import Runtime
 
     printer, knowledge = Printer(as_json), _load_knowledge(address)
     if knowledge.location is None:
-        _require_store(store)
+        require_store(store, called="it")
     with Runtime(None, store) as runtime:
-        found = knowledge.search(query, where=pairs("--meta", meta), user=user, runtime=runtime)
+        found = knowledge.search(
+            query, where=pairs("--meta", meta), about=about or None, user=user, runtime=runtime
+        )
     if as_json:
         printer.json(found)
     elif found:
@@ -100,28 +108,58 @@ def search(
 
 
 @commands.command()
+def show(
+    user: Annotated[str, Argument(metavar="USER", help="The user's id.")],
+    as_json: o.Json = False,
+    store: o.Store = None,
+) -> None:
+    """Print a user's facts and relations, or exit with 1 if there are none."""
+    from pydantic_core import to_json
+
+    from retinue.cli.arguments import require_store
+    from retinue.cli.output import Printer, say
+    from retinue.coordinator.runtime import Runtime, driver_of
+    from retinue.memory.facts import read_facts
+    from retinue.memory.relations import read_relations
+    from retinue.memory.scope import Scope
+
+    printer, space = Printer(as_json), Scope(user).space
+    require_store(store, called="it")
+    with Runtime(None, store) as runtime:
+        facts = driver_of(runtime).with_store(read_facts, space)
+        relations = driver_of(runtime).with_store(read_relations, space)[::-1]
+    if as_json:
+        printer.json({"facts": facts, "relations": relations})
+    elif facts or relations:
+        lines = [f"{f.key} = {to_json(f.value).decode()}  {_origin(f)}" for f in facts]
+        lines += [f"{r.subject} {r.predicate} {r.object}  {_origin(r)}" for r in relations]
+        printer.lines(lines)
+    else:
+        say(f"There are no facts or relations for {user}.")
+    raise typer.Exit(0 if facts or relations else 1)
+
+
+def _origin(entry: Fact | Relation) -> str:
+    until = f", until {entry.expires:%Y-%m-%d %H:%M}" if entry.expires else ""
+    return f"({' '.join(entry.source.split())}, {entry.at:%Y-%m-%d %H:%M}{until} UTC)"
+
+
+@commands.command()
 def forget(
     user: Annotated[str, Argument(metavar="USER", help="The user's id.")], store: o.Store = None
 ) -> None:
-    """Erase a user's conversations, facts, passages and runs."""
+    """Erase a user's conversations, facts, relations, passages and runs."""
+    from retinue.cli.arguments import require_store
     from retinue.cli.output import Printer
     from retinue.coordinator.runtime import Runtime
     from retinue.memory.scope import Scope
 
     printer = Printer()
     Scope(user)  # a bad id is named first
-    _require_store(store)
+    require_store(store, called="it")
     with Runtime(None, store) as runtime:
         runs = runtime.forget(user)
     printer.text(f"Erased {user} from memory, and deleted {counted(len(runs), 'run')}.\n")
-
-
-def _require_store(store: str | None) -> None:
-    """From the wrong folder, a command would seem to work, and find or erase nothing."""
-    from retinue.store import exists, locate
-
-    if not exists(location := locate(store)):
-        raise ConfigError(f"There is no store at {location}. Name it with --store.")
 
 
 def _load_knowledge(address: str) -> Knowledge:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from datetime import datetime
-from functools import partial
 from typing import Annotated
 
 import typer
@@ -19,6 +18,9 @@ commands = typer.Typer()
 @commands.command()
 def stats(
     team: Annotated[str | None, Option(metavar="NAME", help="Only this team's runs.")] = None,
+    tenant: Annotated[
+        str | None, Option(metavar="NAME", help="Only this tenant's runs, and what they taught.")
+    ] = None,
     last: Annotated[int, Option(metavar="N", min=1, help="How many of the latest runs.")] = 1000,
     since: Annotated[
         str | None, Option(metavar="AGE", help="Only runs younger than 90m, 12h, 30d and so on.")
@@ -47,8 +49,8 @@ def stats(
     from retinue.monitoring import Alert, Monitor, metrics, stats as stats_of
     from retinue.monitoring.access import access_to
     from retinue.monitoring.alerts import rule_of
-    from retinue.monitoring.prometheus import count
-    from retinue.monitoring.statistics.definitions import title_of
+    from retinue.monitoring.funnel.counters import count_run
+    from retinue.monitoring.statistics.definitions import METRICS, title_of
     from retinue.monitoring.statistics.selection import RunSelector
     from retinue.monitoring.statistics.summary import figure_of
     from retinue.store.base import Unwritable
@@ -57,6 +59,10 @@ def stats(
         raise ConfigError("--safe-mode needs an --alert. `retinue switch` sets it at once.")
     if alert and since is not None:
         raise ConfigError("An --alert looks at the --last runs, so it cannot go with --since.")
+    if tenant is not None and (alert or prometheus):
+        raise ConfigError(
+            "--alert and --prometheus cover every tenant, so cannot go with --tenant."
+        )
     alerts = [
         Alert(rule, webhook=webhook, safe_mode=safe_mode, team=team, last=last)
         for rule in alert or ()
@@ -69,12 +75,12 @@ def stats(
             access = access_to(runtime)
             try:
                 for run in RunSelector().latest(access, last, team, within):
-                    access(partial(count, run=run))  # it may have had no Monitor
+                    count_run(access, run)  # it may have had no Monitor
             except Unwritable as refusal:
                 say(f"These counters leave out runs that have not been counted yet. {refusal}")
             printer.text(metrics(runtime))
         if alerts or not prometheus:
-            summary = stats_of(runtime, team=team, last=last, within=within)
+            summary = stats_of(runtime, team=team, last=last, within=within, tenant=tenant)
         if not prometheus:
             printer.report(summary)
         try:
@@ -89,7 +95,8 @@ def stats(
         figure = figure_of(summary, rule.metric, rule.about)
         if (runs := figure.runs if figure else 0) < rule.min_runs:
             title = title_of(rule.metric, rule.about, team)
-            say(f"Not checked: {title} has {runs} of the {rule.min_runs} runs that it needs.")
+            needed = f"{rule.min_runs} {METRICS[rule.metric].over}"
+            say(f"Not checked: {title} has {runs} of the {needed} that it needs.")
     for breach in breaches:
         say(f"Crossed: {breach}")
     raise typer.Exit(1 if breaches else 0)
@@ -146,18 +153,16 @@ def switch(
     store: o.Store = None,
 ) -> None:
     """Turn a tool or safe mode on or off for every run on a store, or show the switches."""
+    from retinue.cli.arguments import require_store
     from retinue.cli.output import Printer, say
     from retinue.coordinator.runtime import Runtime
     from retinue.reports.terminal import plain, table
-    from retinue.store import exists, locate
     from retinue.tools.contract import SAFE_MODE
 
     printer = Printer(as_json)
     if name is not None and (position or "").lower() not in ("on", "off"):
         raise ConfigError(f"Say on or off after {clip(name, 80)!r}.")
-    # From the wrong folder, this would seem to work and would stop nothing.
-    if not exists(location := locate(store)):
-        raise ConfigError(f"There is no store at {location}. Name the runs' store with --store.")
+    require_store(store)
     with Runtime(None, store) as runtime:
         if name is not None and position is not None:
             runtime.switch(name, position.lower() == "on")

@@ -113,8 +113,8 @@ def ui(
     store: o.Store = None,
 ) -> None:
     """Browse a store's runs, read-only and from this machine only."""
+    from retinue.cli.arguments import require_store
     from retinue.coordinator.runtime import Runtime
-    from retinue.store import exists, locate
 
     try:
         from retinue.service.http.ui import make_ui
@@ -122,8 +122,7 @@ def ui(
         raise ConfigError(
             f"The pages need {error.name}. Install it with: pip install 'retinue[serve]'"
         ) from None
-    if not exists(location := locate(store)):
-        raise ConfigError(f"There is no store at {location}. Name one with --store.")
+    require_store(store, called="one")
     with Runtime(None, store) as runtime:
         runtime.runs(1)  # a store that cannot be read is reported now
         with _listen("127.0.0.1", port) as listener:

@@ -29,6 +29,7 @@ from retinue.cost.estimate import (
 )
 from retinue.cost.money import NANOS_PER_USD
 from retinue.cost.quality import Candidate, Check
+from retinue.learning import routes
 from retinue.roles.output_type import OutputType
 from retinue.roles.prompting.drafts import Draft, Signal, draft_of
 from retinue.roles.quality import Quality
@@ -97,6 +98,8 @@ class CheckPlanner:
         resolved = estimator.resolved
         self._role = role
         self._quality = quality or DEFAULT_QUALITY
+        complaints = estimator.route_complaints.get(role.name, 0)
+        self._confidence = routes.raised(self._quality.confidence, complaints)
         self._is_default = quality is None
         self._largest_pack = 1 if role.name in resolved.scripted else largest_pack
         self._estimator = estimator
@@ -126,9 +129,7 @@ class CheckPlanner:
         size = max(count - probed, 1)
         while True:
             sources = [each.source for each in tried]
-            cost = check_cost(
-                size, reference.source, sources, quality.agreement, quality.confidence
-            )
+            cost = check_cost(size, reference.source, sources, quality.agreement, self._confidence)
             if is_pilot or (cost.pays and cost.best_saving * size > probed):
                 break
             if len(tried) == 1:
@@ -167,7 +168,7 @@ class CheckPlanner:
         scale = NANOS_PER_USD if self._unit == NANOS else 1
         check = Check(
             quality.agreement,
-            quality.confidence,
+            self._confidence,
             reference.name,
             "usd" if self._unit == NANOS else "tokens",
             whole[self._unit] / scale,
@@ -203,7 +204,7 @@ class CheckPlanner:
         return total
 
     def _candidates(self) -> Iterator[PlannedSource]:
-        states_it = self._role.exits.min_confidence or "confidence" in fields_of(self._output)
+        states_it = self._role._judges_answers or "confidence" in fields_of(self._output)
         for model in self._models:
             single = self._source(model, 1, "probability" if model else "none")
             if model:
@@ -264,7 +265,7 @@ class CheckPlanner:
         quality, count = self._quality, self._items.count
         piloted = pilot_sizes(count)[1]
         allowed = allowed_misses(count, quality.agreement)
-        fewest = piloted + sample_size(count - piloted, 0, allowed, 1 - quality.confidence)
+        fewest = piloted + sample_size(count - piloted, 0, allowed, 1 - self._confidence)
         conversations = [(self._conversation(c.kind(c.pack)), c.pack) for c in tried]
         cheapest = np.min([each.samples[FIRM] / pack for each, pack in conversations], axis=0)
         samples = alone.samples.copy()

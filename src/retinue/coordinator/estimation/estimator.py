@@ -57,6 +57,8 @@ class Estimator:
         """What the budget's account can still spend, in billionths of a dollar."""
         self.reused: Mapping[str, tuple[int, int]] | None = None
         """In a preview with reuse: each role's tasks that have answers, and that were looked up."""
+        self.route_complaints: Mapping[str, int] = {}
+        """By role: the recent complaints about runs in which it took a cheaper route."""
         self._history = history
         self._cost_models: dict[tuple[str, TaskKind], TaskCostModel] = {}
         self._workloads: dict[tuple[str, str, int], Workload] = {}

@@ -87,8 +87,12 @@ class FanOutSpec:
             return "only a single model role can be packed"
         if self.has_effects:
             return "redoing a lost item could repeat a tool's side effect"
-        if role.exits.min_confidence or role.exits.final_states:
+        if role._judges_answers or role.exits.final_states:
             return "its exits judge each item by itself"
+        if role.memory and (role.memory.knowledge or role.memory.relations):
+            return "each item needs its own look into memory"
+        if role.screen:
+            return "its screen judges each item by itself"
         return None
 
     def estimate(self, estimator: Estimator, items: Items, context: EstimateContext) -> Estimate:
@@ -211,6 +215,9 @@ class WidthChooser:
             why = "a scripted model is packed only when the width is a number"
         if why is None and spec.width == "auto" and self._is_batched and not spec.quality:
             why = "checking packs, and redoing what they lose, would each take another batch"
+        has_complaints = self._estimator.route_complaints.get(spec.team.name)
+        if why is None and spec.width == "auto" and has_complaints and not spec.quality:
+            why = "its packs drew a complaint, so they are used only after a check"
         widths = {count} if why else {*verdict.widths_for(count, spec.max_pack, self.alone.at_once)}
         fixed = count if why or spec.quality or spec.width == "full" else spec.width
         if isinstance(fixed, int):

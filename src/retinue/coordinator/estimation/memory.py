@@ -25,7 +25,7 @@ def recalled(role: BaseRole[Any], scope: Scope) -> list[tuple[str, Size]]:
     memory = role.memory if isinstance(role, Role) else None
     if memory and (
         memory.knowledge
-        or (memory.facts and scope.user)
+        or ((memory.facts or memory.relations) and scope.user)
         or (memory.conversation and scope.conversation)
     ):
         return [(LABEL, Size(memory._bytes, ceiling=memory._bytes))]

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from typing import Annotated, Any, get_args, get_origin
+
+from pydantic import RootModel
 
 from retinue.blackboard.board import TASK
+from retinue.blackboard.fields import field_types
 from retinue.blackboard.pages import Parts
 from retinue.blackboard.values import Value
 from retinue.coordinator.estimation.batches import forecast_batches
+from retinue.coordinator.estimation.caps import advice_on_limits
 from retinue.coordinator.estimation.context import EstimateContext
 from retinue.coordinator.estimation.estimator import Estimator
 from retinue.coordinator.estimation.file_warnings import bare_paths, unreadable_files
@@ -17,6 +21,7 @@ from retinue.coordinator.estimation.items import size_of
 from retinue.coordinator.estimation.memory import with_summary
 from retinue.coordinator.resolved_team import ResolvedTeam
 from retinue.coordinator.reuse import Reuse
+from retinue.cost.advice import advised
 from retinue.cost.budget import DEFAULT_USD, Budget
 from retinue.cost.estimate import FIRM, HIGH, LIKELY, LOW, CostVector, Estimate, Spend, mean
 from retinue.cost.history import History
@@ -24,6 +29,8 @@ from retinue.cost.money import format_usd, to_nanos
 from retinue.cost.preview import Allowance, Figure, Node, OneRole, Preview, Range, RoleRow, as_usd
 from retinue.cost.reservations.guard import DEFAULT_CAP_ADVICE
 from retinue.journal.losses import advice
+from retinue.learning.evidence import Evidence, Subject, tenant_of
+from retinue.learning.routes import complaints_in
 from retinue.memory.scope import Scope
 from retinue.protocol.chat import BYTES_PER_TOKEN, Usage
 from retinue.protocol.errors import ConfigError, Stop
@@ -31,7 +38,7 @@ from retinue.protocol.status import Cause, Limit
 from retinue.roles.prompting.drafts import DraftTask
 from retinue.roles.prompting.formats import TaskKind
 from retinue.roles.prompting.history import HISTORY
-from retinue.roles.role import Role
+from retinue.roles.role import BaseRole, Role
 from retinue.roles.team import Team, first_reader
 from retinue.store.base import Balance, Store
 
@@ -53,11 +60,14 @@ async def make_estimator(
     seeds: Mapping[str, Value | Parts],
     budget: Budget | None,
     scope: Scope,
+    caller: Any,
 ) -> Estimator:
     resolved = resolved.under(budget)
     first = first_reader(resolved.team)
     if isinstance(first, Role) and isinstance(task := seeds[TASK], Value) and task.data in ([], {}):
         raise ConfigError(f"The task is empty, so {first.name} has nothing to do.")
+    members = [team.members[0] for team in resolved.teams if team._kind == "FanOut"]
+    fanned_out = [each for each in members if isinstance(each, Role)]
     if store:
         topics = [resolved.history_key(role).topic for role in resolved.roles.values()]
         topics += [
@@ -68,12 +78,16 @@ async def make_estimator(
         for name, cheaper in resolved.cheaper.items():
             kinds = [DraftTask(model=number + 1) for number in range(len(cheaper))]
             topics += [resolved.history_key(resolved.roles[name], kind).topic for kind in kinds]
-        fanned_out = [team.members[0] for team in resolved.teams if team._kind == "FanOut"]
-        topics += [resolved.counts_key(each).topic for each in fanned_out if isinstance(each, Role)]
+        topics += [resolved.counts_key(each).topic for each in fanned_out]
         await history.refresh(store, topics)
     sizes = {name: await size_of(value) for name, value in seeds.items()}
     estimator = Estimator(resolved, history, sizes, (budget or Budget()).speed_premium, scope)
     estimator.is_partial = bool(budget and budget.partial)
+    if store and (learning := [each.name for each in fanned_out if each.learn]):
+        evidence = Evidence(store, tenant_of(caller))
+        estimator.route_complaints = {
+            name: complaints_in(await evidence.trials(Subject("route", name))) for name in learning
+        }
     if budget and (account := budget.account):
         balances = await store.balances(account.space) if store else {}
         spent = balances.get(account.scope, Balance()).spent
@@ -100,7 +114,7 @@ def make_preview(estimator: Estimator, budget: Budget | None, runs: int = 1) -> 
     pricings = [
         profile.pricing for targets in resolved.every_target.values() for _, profile in targets
     ]
-    return Preview(
+    preview = Preview(
         team=_node(resolved.team, [MAX_NODES]),
         usd=Range(*map(as_usd, usd)),
         tokens=Range(*(n if math.isinf(n) else round(n) for n in tokens)),
@@ -115,6 +129,7 @@ def make_preview(estimator: Estimator, budget: Budget | None, runs: int = 1) -> 
         refusal=_refusal(least, limits, budget) or _share_refusal(least, one, estimator, budget),
         prices=tuple(sorted({pricing.source for pricing in pricings if pricing})),
         runs=runs,
+        reused={name: count for name, (count, _) in (estimator.reused or {}).items() if count},
         batches=forecast_batches(
             resolved, one, min(limits.nanos, estimator.account_left), limits.tokens, runs
         ),
@@ -125,6 +140,7 @@ def make_preview(estimator: Estimator, budget: Budget | None, runs: int = 1) -> 
             *(_cut(name, s.cut_bytes) for name, s in one.roles.items() if s.cut_bytes),
         ),
     )
+    return advised(preview, advice_on_limits(preview, one, estimator, budget))
 
 
 async def preview_with_reuse(
@@ -135,8 +151,7 @@ async def preview_with_reuse(
         return make_preview(estimator, budget, runs)
     estimator.reused = await reuse.forecast()
     try:
-        reused = {name: count for name, (count, _) in estimator.reused.items() if count}
-        return replace(make_preview(estimator, budget, runs), reused=reused)
+        return make_preview(estimator, budget, runs)
     finally:
         estimator.reused = None  # a run's decisions are about its new items alone
 
@@ -270,4 +285,18 @@ def _node(team: Team, allowance: list[int]) -> Node:
     """A role that appears in many places could make the tree vast, so it is cut short."""
     allowance[0] -= 1
     members = tuple(_node(member, allowance) for member in team.members if allowance[0] > 0)
-    return Node(team._kind, team.name, members)
+    fields = _output_fields(team.members[0]) if team._kind == "FanOut" else ()
+    return Node(team._kind, team.name, members, fields)
+
+
+def _output_fields(team: Team) -> tuple[str, ...]:
+    """By the names under which they are stored. Empty unless the output is stored as an object."""
+    if team._kind in ("Pipeline", "Reduce"):
+        return _output_fields(team.members[-1])
+    kind = team.output if isinstance(team, BaseRole) else None
+    kind = get_args(kind)[0] if get_origin(kind) is Annotated else kind
+    kind = get_origin(kind) or kind
+    if not isinstance(kind, type) or issubclass(kind, tuple | RootModel):
+        return ()
+    declared = getattr(kind, "model_fields", {})
+    return tuple(n for n in field_types(kind) if not (n in declared and declared[n].exclude))

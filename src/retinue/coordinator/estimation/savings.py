@@ -7,7 +7,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from decimal import Decimal
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,11 +14,10 @@ from retinue.coordinator.estimation.context import EstimateContext
 from retinue.coordinator.estimation.estimator import Estimator
 from retinue.coordinator.estimation.function_role import PastCounts
 from retinue.coordinator.estimation.preview import estimate_run
-from retinue.cost.advice import Advice, Saving
+from retinue.cost.advice import Advice, Saving, advice_of
 from retinue.cost.budget import Budget
 from retinue.cost.estimate import Estimate, Size
 from retinue.cost.history import History, PastRun
-from retinue.cost.money import format_usd
 from retinue.cost.preview import Preview, RoleRow, as_usd
 from retinue.models.caller import ModelTarget
 from retinue.models.model import Model
@@ -43,44 +41,12 @@ class _Change(NamedTuple):
     """By fan-out."""
 
 
-class _Cap(NamedTuple):
-    """An account's or a role's limit."""
-
-    text: str
-    usd: float | Decimal
-    expected: Decimal
-    need: Decimal
-    """The high estimate and the largest reservation."""
-
-
 def advise(
     estimator: Estimator, history: History, preview: Preview, budget: Budget | None
 ) -> Advice:
     """Prices nothing yet. It keeps the history as it is now, which later runs would change."""
     price_changes = partial(_price_changes, estimator, history.snapshot(), preview, budget)
-    caps = [*_caps(estimator, preview, budget)] if budget else []
-    return Advice(
-        price_changes,
-        passed_cap=next((cap.text for cap in caps if cap.expected > cap.usd), None),
-        tight_cap=next((cap.text for cap in caps if cap.need > cap.usd), None),
-    )
-
-
-def _caps(estimator: Estimator, preview: Preview, budget: Budget) -> Iterator[_Cap]:
-    usd, worst = preview.usd, preview.worst_request.usd
-    if budget.account:
-        left = as_usd(estimator.account_left)
-        text = f"the {format_usd(left)} that the account {budget.account.name} has left"
-        yield _Cap(text, left, usd.expected, usd.high + worst)
-    if not (budget.per_role and usd.expected):
-        return
-    largest = estimate_run(estimator, budget).largest_by_role
-    for row in preview.roles:
-        if row.usd and (cap := budget.per_role.get(row.name)) is not None:
-            expected = row.usd / preview.runs
-            reserved = as_usd(largest[row.name]) if row.name in largest else worst
-            need = expected * usd.high / usd.expected + reserved
-            yield _Cap(f"{row.name}'s own cap of {format_usd(cap)}", cap, expected, need)
+    return replace(advice_of(preview), price_changes=price_changes)
 
 
 def _price_changes(
@@ -91,6 +57,7 @@ def _price_changes(
         estimator.resolved, history, estimator.seeded, estimator.premium, estimator.scope
     )
     as_is.is_partial, as_is.account_left = estimator.is_partial, estimator.account_left
+    as_is.route_complaints = estimator.route_complaints
     models = _models_by_cost(as_is, preview)
     changes = [
         *_packs(as_is, preview),
@@ -125,6 +92,7 @@ class _ChangedEstimator(Estimator):
         }
         super().__init__(resolved, history, as_is.seeded, as_is.premium, as_is.scope)
         self.is_partial, self.account_left = as_is.is_partial, as_is.account_left
+        self.route_complaints = as_is.route_complaints
         self._as_is, self._widths = as_is, change.widths
 
     def estimate(

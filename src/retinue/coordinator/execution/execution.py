@@ -19,6 +19,7 @@ from retinue.coordinator.execution import compensation
 from retinue.coordinator.execution.dispatcher import Dispatcher
 from retinue.coordinator.execution.retry import Deliver, Retry
 from retinue.coordinator.execution.run_batches import RunBatches, ShuttingDown
+from retinue.coordinator.learning import learn_from
 from retinue.coordinator.memory.session import RunMemory
 from retinue.coordinator.reuse import Reuse
 from retinue.coordinator.run import Run, load_run
@@ -314,7 +315,11 @@ class Execution:
                 ),
                 journal.store.commit(history.history_commit(state.owner.nonce, learned)),
             )
-            return await load_run(self.board, replace(state, last_ending=ending), costs)
+            ended = replace(state, last_ending=ending)
+            if any(role.learn for role in self.resolved.roles.values()):
+                with suppress(StoreError):  # the run has ended, and only a trial is lost
+                    await learn_from(journal.store, ended)
+            return await load_run(self.board, ended, costs)
         except WritesLost as loss:
             return await self._end(await self._after_a_loss(loss))
         except Superseded as superseded:

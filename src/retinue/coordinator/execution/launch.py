@@ -40,7 +40,7 @@ from retinue.coordinator.reuse import Reuse
 from retinue.coordinator.run import Run, load_run, undecided
 from retinue.coordinator.runs import delete_run
 from retinue.coordinator.workers.pool import WorkerPool
-from retinue.cost.budget import Budget
+from retinue.cost.budget import Budget, updated_budget
 from retinue.cost.history import History
 from retinue.cost.preview import Preview
 from retinue.journal import ownership, step_ids
@@ -177,7 +177,13 @@ class Launch:
             self.resolved.keys()  # a missing one is reported without waiting for Ray
             pool.start()
             estimator = await make_estimator(
-                self.resolved, store, history, inputs.seeds, self._budget, inputs.scope
+                self.resolved,
+                store,
+                history,
+                inputs.seeds,
+                self._budget,
+                inputs.scope,
+                inputs.caller,
             )
             reuse = Reuse.of(store, self.run_id, self.resolved, inputs.seeds, inputs, self._budget)
             start = self._started(inputs, await preview_with_reuse(estimator, reuse, self._budget))
@@ -232,15 +238,15 @@ class Launch:
             decisions += [*map(warning, changes), *filter(None, [retry])]
             if state.owner.losses != store.losses:
                 decisions.append(warning(_AFTER_A_LOSS))
-            budget, scope = self._budget or state.owner.budget, state.start.scope
-            if budget and not budget.account and (earlier := state.owner.budget):
-                budget = replace(budget, account=earlier.account)  # a new total does not leave it
+            budget, scope = updated_budget(state.owner.budget, self._budget), state.start.scope
             names = (*state.start.shared, TASK)
             seeds = {
                 name: await board.open(ContextRef(namespace=name, key=SEEDED_KEY)) for name in names
             }
             self.resolved.check(budget, state.start.shared)
-            estimator = await make_estimator(self.resolved, store, history, seeds, budget, scope)
+            estimator = await make_estimator(
+                self.resolved, store, history, seeds, budget, scope, state.start.caller
+            )
             reuse = Reuse.of(store, self.run_id, self.resolved, seeds, state.start, budget)
             refusal: Stop | None = None
             if undo:

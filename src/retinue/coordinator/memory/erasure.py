@@ -6,8 +6,11 @@ from retinue.coordinator import runs
 from retinue.coordinator.memory.knowledge_service import USER_COLLECTIONS, KnowledgeService
 from retinue.cost.reservations.guard import forfeit
 from retinue.journal.topics import INDEX
+from retinue.learning import signatures
+from retinue.learning.evidence import Evidence, list_tenants
 from retinue.memory.conversation import CONVERSATION, ConversationLog
 from retinue.memory.facts import sweep_facts
+from retinue.memory.relations import sweep_relations
 from retinue.memory.scope import USERS, Scope
 from retinue.roles.planning.cache import sweep_plans
 from retinue.store.base import Store
@@ -30,8 +33,11 @@ async def forget_user(store: Store, knowledge: KnowledgeService, user: str) -> l
 
 
 async def sweep_expired(store: Store) -> None:
+    for tenant in await list_tenants(store):
+        await signatures.sweep(Evidence(store, tenant))
     for space in (await store.scan(USERS, USERS)).bodies:
         await sweep_facts(store, space)
+        await sweep_relations(store, space)
         await sweep_plans(store, space)
         for topic in await store.topics(space):
             if topic.startswith(CONVERSATION):

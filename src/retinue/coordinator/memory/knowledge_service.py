@@ -21,7 +21,15 @@ from retinue.cost.reservations.guard import Guard
 from retinue.memory import chunks, ranking
 from retinue.memory.chroma import KnowledgeView
 from retinue.memory.keywords import Keywords
-from retinue.memory.knowledge import MULTILINGUAL, Add, Knowledge, KnowledgeRequest, Passage, Search
+from retinue.memory.knowledge import (
+    MULTILINGUAL,
+    Add,
+    Knowledge,
+    KnowledgeRequest,
+    Passage,
+    Search,
+    SearchAbout,
+)
 from retinue.memory.local_embedder import Vectors
 from retinue.memory.remote_embedder import as_prompt, embed_remotely
 from retinue.memory.scope import Scope
@@ -99,7 +107,7 @@ class KnowledgeService:
     ) -> Any:
         base = self._locate(knowledge)
         view = KnowledgeView(base.name, base.embedder, user)
-        if isinstance(request, Search):
+        if not isinstance(request, Add):
             return await self._search(knowledge, view, request, billing, warn)
         if user is not None:
             stored = replace(base, location=str(knowledge.location or ""))
@@ -146,27 +154,31 @@ class KnowledgeService:
         self,
         knowledge: Knowledge,
         view: KnowledgeView,
-        search: Search,
+        request: Search | SearchAbout,
         billing: BillingContext,
         warn: Warn,
     ) -> list[Passage]:
-        if not search.query.strip():
+        search, entities = request if isinstance(request, SearchAbout) else (request, None)
+        if not search.query.strip() or entities == ():
             return []
         vector = await self._embed(knowledge, [search.query], billing)
         count = knowledge.results * ranking.CANDIDATES_PER_RESULT
         filters = knowledge.where, search.where
         base = self._locate(knowledge)
         by_meaning = await self._reads(knowledge, [search.query], warn)
-        neighbours = await self._ask(base, "nearest", view, vector, filters, count)
+        asked = view, vector, filters, count
+        neighbours = [] if entities else await self._ask(base, "nearest", *asked)
         keywords = Keywords.of(search.query, by_meaning=by_meaning)
         is_answered = any(each.similarity >= knowledge.threshold for each in neighbours)
-        if not keywords.terms or (keywords.is_plain and is_answered):  # spares reading the base
+        if entities:  # to be about one counts as a match by keywords
+            matches = await self._ask(base, "about", *asked, keywords, entities)
+        elif not keywords.terms or (keywords.is_plain and is_answered):  # spares reading the base
             texts = {n: each.text for n, each in enumerate(neighbours)}
             matches = [
                 (neighbours[n], s) for n, s in keywords.search(lambda _: texts, count).items()
             ]
         else:
-            matches = await self._ask(base, "matching", view, vector, filters, count, keywords)
+            matches = await self._ask(base, "matching", *asked, keywords)
         rank = partial(ranking.rank, knowledge, search.query, neighbours, matches, by_meaning)
         if knowledge.reranker is None:
             return rank()

@@ -88,13 +88,16 @@ class RunMemory:
     async def consult(self, assignment: Assignment, request: KnowledgeRequest) -> Any:
         """The user is the run's own: nothing that a role sends can name another."""
         message = assignment.message
-        memory = self._resolved.roles[message.recipient].memory
-        assert memory and memory.knowledge
+        role = self._resolved.roles[message.recipient]
+        knowledge = role.memory and role.memory.knowledge
+        assert knowledge
+        if role.learn:  # it picks its results from twice as many
+            knowledge = replace(knowledge, results=2 * knowledge.results)
         self._guard = self._guard or _guard_of(self._board.journal, self._config, self._emit)
         billing = BillingContext(self._guard, message.recipient, message.id, assignment.held_back)
         user = self._config.scope.user
         return await self._services.knowledge.serve(
-            memory.knowledge, request, user, billing, warn=self._warn
+            knowledge, request, user, billing, warn=self._warn
         )
 
     def _warn(self, text: str) -> None:

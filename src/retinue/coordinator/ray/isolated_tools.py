@@ -12,6 +12,7 @@ from retinue.coordinator.ray.pickling import Pickled, PickleFailure, serialize
 from retinue.protocol.errors import ToolError
 from retinue.roles.execution.functions.own_threads import mark_worker_process
 from retinue.roles.execution.task import Task
+from retinue.tools.attempts import run_elsewhere
 from retinue.tools.tool import Tool
 from retinue.util.concurrency.tasks import inside_a_role
 
@@ -28,6 +29,9 @@ class IsolatedTools:
         self._pools = WeakKeyDictionary()
 
     async def run(self, task: Task, tool: Tool, arguments: dict[str, Any], key: str) -> Any:
+        return await run_elsewhere(self._run(task, tool, arguments, key))
+
+    async def _run(self, task: Task, tool: Tool, arguments: dict[str, Any], key: str) -> Any:
         import ray
 
         config = task.config
@@ -79,7 +83,7 @@ class _ToolActor:
         inside_a_role.set(True)
         try:
             result = serialize(
-                await tool.invoke(tool.validate(arguments), context), same_machine=True
+                await tool._run(tool.validate(arguments), context), same_machine=True
             )
         except (Exception, SystemExit, KeyboardInterrupt) as error:
             return None, tool.failure(error)
@@ -100,4 +104,4 @@ class _IsolatedContext:
     def _missing(self) -> NoReturn:
         raise ToolError("an isolated tool has only ctx.caller, .user, .run_id and .idempotency_key")
 
-    board = deps = attached = facts = knowledge = ask = run = call = property(_missing)
+    board = deps = attached = facts = relations = knowledge = ask = run = call = property(_missing)

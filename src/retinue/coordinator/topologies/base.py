@@ -17,8 +17,9 @@ from retinue.coordinator.topologies.moved_items import MovedItems
 from retinue.cost.estimate import Estimate, Size
 from retinue.cost.reservations.guard import Holdback
 from retinue.journal import step_ids
-from retinue.journal.records import Attachments, FailureList
-from retinue.journal.topics import FAILURES
+from retinue.journal.records import Attachments, Choice, FailureList
+from retinue.journal.topics import CHOICES, FAILURES
+from retinue.learning.routes import AS_WRITTEN, CHEAPER
 from retinue.protocol.errors import ConfigError, Stop
 from retinue.protocol.events import Event
 from retinue.protocol.messages import ContextRef, Message
@@ -30,6 +31,7 @@ from retinue.roles.prompting.formats import TaskKind
 from retinue.roles.role import BaseRole
 from retinue.roles.team import OutputT, Team
 from retinue.store.journal import Topic
+from retinue.util.hashing import digest
 
 T = TypeVar("T")
 OnOutcome = Callable[[int, ContextRef | Stop], None]
@@ -230,6 +232,17 @@ class StepContext:
         if not self.replaying:
             return None
         return await self.board.journal.get(topic, step_ids.within(self.id, label))
+
+    def note_choice(
+        self, team: Team, kind: str, name: str, option: str, worked: bool | None = None
+    ) -> None:
+        """For a role that learns. It becomes evidence when the run ends."""
+        if isinstance(team, BaseRole) and team.learn:
+            choice = Choice(kind, name, option, team.name, self.id, worked)
+            self.board.journal.note(CHOICES.record(digest(choice), choice))
+
+    def note_route(self, team: Team, is_cheaper: bool) -> None:
+        self.note_choice(team, "route", team.name, CHEAPER if is_cheaper else AS_WRITTEN)
 
     def learn_counts(self, team: Team, counts: Mapping[str, float]) -> None:
         """Tells later previews how often `team` used its members."""

@@ -65,6 +65,8 @@ class PlanExecutor:
     ) -> None:
         self.results: dict[Id, ContextRef] = {}
         self.failures: dict[Id, str] = {}
+        self.causes: set[Cause] = set()
+        """Of its steps' failures."""
         self.stand_ins: dict[Id, str] = {}
         self.calls: dict[str, Id] = {}
         """Each finished tool step, by its digest as it was written and as it was filled in."""
@@ -288,6 +290,7 @@ class PlanExecutor:
             self._show(id, "done", self.stand_ins.get(id, ""))
         elif can_go_on_from(outcome):
             self.failures[id] = outcome.reason
+            self.causes.add(outcome.cause)
             self._show(id, "failed", outcome.reason)
             if self._plan.template and not self._fatal:
                 reason = f"The template {self._plan.template} failed at {id}: {outcome.reason}"

@@ -11,6 +11,7 @@ from retinue.blackboard.board import is_working
 from retinue.blackboard.values import Codec, Value
 from retinue.coordinator.estimation.context import EstimateContext
 from retinue.coordinator.estimation.estimator import Estimator
+from retinue.coordinator.learning import FAULTS_OF_THE_WORK
 from retinue.coordinator.topologies.base import BaseTopology, StepContext, require_distinct_names
 from retinue.coordinator.topologies.plan_cost import PlanCost
 from retinue.coordinator.topologies.plan_executor import PlanExecutor
@@ -21,7 +22,7 @@ from retinue.protocol.errors import ConfigError, Stop
 from retinue.protocol.messages import ContextRef
 from retinue.protocol.status import Cause
 from retinue.roles.output_type import InvalidAnswer, OutputType
-from retinue.roles.planning.cache import drop_plan, keep_plan
+from retinue.roles.planning.cache import Slot, drop_plan, keep_plan
 from retinue.roles.planning.formats import (
     TOOL_RESULT,
     MergeTask,
@@ -29,6 +30,7 @@ from retinue.roles.planning.formats import (
     PlanTask,
     ReviewTask,
 )
+from retinue.roles.planning.learned import alternatives_to, subject_of
 from retinue.roles.planning.plan import InvalidPlan, Plan
 from retinue.roles.planning.template import Template
 from retinue.roles.role import Role
@@ -200,7 +202,8 @@ class Planner(BaseTopology[OutputT]):
                 done = recalled
             else:
                 run = PlanExecutor(self, own, ref, reply, plan, results, calls_made, counts)
-                await self._run(run, step, plan)
+                await self._run(run, own, plan)
+                self._note_plan(own, plan, run.causes)
                 done = _Round.of(run)
                 await own.checkpoint(_ROUNDS, own.afresh("round"), done)
             results |= done.results
@@ -235,10 +238,11 @@ class Planner(BaseTopology[OutputT]):
     ) -> ContextRef:
         own = step.child(1)
         run = PlanExecutor(self, own, ref, reply, plan, {}, {}, counts)
-        await self._run(run, step, plan)
+        await self._run(run, own, plan)
         counts[f"template {plan.template}"] = 1
         counts |= {f"template {plan.template} step {id}": 1 for id in run.results}
         if plan.result is None:
+            self._note_plan(own, plan, run.causes)
             done = _Round.of(run)
             choice = Value({"template": plan.template, "variables": plan.variables})
             seen = [("your plan", await own.put("choice", choice))]
@@ -247,10 +251,12 @@ class Planner(BaseTopology[OutputT]):
             return await review.assign(self.lead, ref, self._merging)
         try:
             value = step.board.codec.encode(await self._answer(run, plan, step.board.codec))
-        except Stop:
+        except Stop as stop:
+            self._note_plan(own, plan, {stop.cause})
             if plan.slot:
                 await drop_plan(step.board.journal.store, step.services.config.scope, plan)
             raise
+        self._note_plan(own, plan, run.causes)
         return await step.board.put(await step.next_result(self.lead.name), value, step.id)
 
     async def _answer(self, run: PlanExecutor, plan: Plan, codec: Codec) -> Any:
@@ -276,7 +282,19 @@ class Planner(BaseTopology[OutputT]):
             change = drop_plan if run.failures else keep_plan
             await change(step.board.journal.store, step.services.config.scope, plan)
         if stop:
+            self._note_plan(step, plan, {stop.cause})
             raise stop
+
+    def _note_plan(self, step: StepContext, plan: Plan, failures: set[Cause]) -> None:
+        lead, worked = self.lead, not failures
+        if not lead.learn or (failures and failures.isdisjoint(FAULTS_OF_THE_WORK)):
+            return
+        step.note_choice(lead, "plan", lead.name, plan.shape, worked)
+        if len(alternatives := alternatives_to(plan.template, self.templates)) > 1:
+            step.note_choice(lead, *subject_of(lead.name, alternatives), plan.template, worked)
+        if plan.slot:
+            slot = Slot(*plan.slot)
+            step.note_choice(lead, "cached_plan", slot.topic, slot.id)
 
     async def _report(self, step: StepContext, plan: Plan, done: _Round) -> Report:
         called = {each["id"] for each in plan.subtasks if "tool" in each}

@@ -45,6 +45,8 @@ async def decide_width(
             chosen = replace(chosen, check=replace(chosen.check, step=step.id))
             started = CheckStarted(task, secrets.randbits(53), plan)
             records.append(CHECK_STARTS.record(step_ids.within(step.id, "check"), started))
+        else:
+            step.note_route(spec.team, chosen.width < chosen.items)
         verdict = VERDICTS.record(step_ids.within(step.id, label), chosen)
         await step.board.journal.commit(*records, verdict)
     services.spread(spec.team, chosen.width)

@@ -10,6 +10,7 @@ from retinue.cost.budget import Cost
 from retinue.cost.money import format_usd
 from retinue.evaluation.confidence import Interval
 from retinue.evaluation.results import Comparison, Evaluation, Forecast, Score
+from retinue.reports import preview_wording
 from retinue.reports.formats import format_count, format_seconds
 from retinue.util.text import counted
 
@@ -145,19 +146,28 @@ def gaps(comparison: Comparison) -> Iterator[Gap]:
 
 
 def forecast_line(forecast: Forecast) -> str:
-    usd, tokens, budget = forecast.usd, forecast.tokens, forecast.budget
+    """What it should cost, whether that fits the budget, and the most that it can cost."""
+    usd, tokens = forecast.usd, forecast.tokens
     parts = [f"{format_count(tokens.expected)} tokens"]
     if usd.high:
         parts.insert(0, f"{format_usd(usd.expected)} ({_between(usd, format_usd)})")
     else:
         parts[0] += f" ({_between(tokens, format_count)})"
-    limits = [format_usd(budget.usd)] if budget.usd.is_finite() else []
-    limits += [f"{format_count(budget.tokens)} tokens"] if math.isfinite(budget.tokens) else []
-    limits += [format_seconds(budget.seconds)] if math.isfinite(budget.seconds) else []
-    return (
-        f"{counted(forecast.runs, 'run')} should take {' and '.join(parts)}. "
-        f"The budget is {' and '.join(limits) or 'unlimited'}.{_missing_prices(forecast)}"
-    )
+    cost = f"{counted(forecast.runs, 'run')} should take {' and '.join(parts)}."
+    return " ".join([cost + _missing_prices(forecast), *_against_the_budget(forecast)])
+
+
+def forecast_fit(forecast: Forecast) -> preview_wording.Fit | None:
+    """None where the only limit is on time, which is not forecast."""
+    fit = preview_wording.fit(forecast._whole) if forecast._whole else None
+    return None if fit == "unlimited" and math.isfinite(forecast.budget.seconds) else fit
+
+
+def _against_the_budget(forecast: Forecast) -> Iterator[str]:
+    if forecast._whole and forecast_fit(forecast):
+        yield from preview_wording.against_the_budget(forecast._whole)
+    if math.isfinite(seconds := forecast.budget.seconds):
+        yield f"Its time is not estimated, so the limit of {format_seconds(seconds)} may stop it."
 
 
 def spending_line(evaluation: Evaluation) -> str:

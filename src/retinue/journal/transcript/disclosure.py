@@ -10,6 +10,7 @@ from functools import cached_property
 
 from pydantic_core import from_json, to_json
 
+from retinue.journal.transcript.cut_ends import without_cut_ends, without_cut_reasons
 from retinue.journal.transcript.exchange import Exchange, Turn
 from retinue.protocol.chat import ToolSpec
 from retinue.util.pii import redacted
@@ -41,9 +42,13 @@ class Disclosure:
         if text.lstrip().startswith(("{", "[")):  # an escape could hide a detail from the hook
             with suppress(ValueError):
                 data = from_json(text)
-                if (masked := redacted(data, self.redact)) != data:
+                if (masked := without_cut_reasons(redacted(data, self.redact))) != data:
                     return to_json(masked).decode()
         return self.redact(text)
+
+    def message(self, text: str) -> str:
+        """For one that Retinue wrote, and may have cut short before it was stored."""
+        return without_cut_ends(self.text(text)) if self.redact else self.text(text)
 
     def excerpt(self, whole: str, start: int, end: int | None) -> str:
         """Masked before it is cut, since half a card number could no longer be recognised."""
@@ -76,8 +81,8 @@ class Disclosure:
         return replace(
             exchange,
             items=tuple(self._key(each) for each in exchange.items),
-            reason=text(exchange.reason),
-            task_failure=text(exchange.task_failure),
+            reason=self.message(exchange.reason),
+            task_failure=self.message(exchange.task_failure),
             instructions=exchange.instructions and text(exchange.instructions),
             tools=tuple(
                 ToolSpec(each.name, text(each.description), redacted(each.parameters, text))
@@ -95,7 +100,7 @@ class Disclosure:
         text = self.text
         return replace(
             turn,
-            text=text(turn.text),
+            text=self.message(turn.text) if turn.failed else text(turn.text),
             tool_calls=tuple(
                 replace(
                     each, id=text(each.id), name=text(each.name), arguments=text(each.arguments)

@@ -13,6 +13,7 @@ from retinue.blackboard.board import Board
 from retinue.journal.gateway_calls import GATEWAY_CALLS, GATEWAY_PARTS, part_keys, whole_request
 from retinue.journal.topics import ANSWERS
 from retinue.journal.transcript import forwarded
+from retinue.journal.transcript.cut_ends import without_end, without_start
 from retinue.journal.transcript.disclosure import MAY_HOLD_A_SECRET, WITHHELD, Disclosure
 from retinue.journal.transcript.exchange import SentFile, Turn
 from retinue.journal.transcript.stored import (
@@ -32,6 +33,7 @@ from retinue.protocol.messages import ContextRef
 from retinue.store.journal import parse
 
 _CACHED = 1024
+_READ_MORE = "read_more"
 _UNFINISHED = {
     "length": "It was cut off at the output cap.",
     "context": "It was cut off at the end of the context window.",
@@ -69,12 +71,21 @@ class Rebuilder:
         problem = await self._journal.get(PROBLEMS, key)
         reason = await self._text(problem.reason) if problem else ""
         reason = " ".join(filter(None, (_UNFINISHED.get(answer.finish), reason)))
-        shown = _as_turn(_masked(answer, setup), {})
+        shown = _as_turn(self._masked(answer, setup), {})
         return {"answer": shown} | ({"outcome": "rejected", "reason": reason} if reason else {})
 
     async def _request(self, step: str, sent: Sent, setup: Setup) -> dict[str, Any]:
         files: dict[int, SentFile] = {}
-        turns = [await self._turn(step, each, setup, files) for each in await self._turns(sent)]
+        turns, pages = list[chat.Turn](), set[str]()
+        for stored in await self._turns(sent):
+            turn = await self._turn(step, stored, setup, files)
+            if isinstance(turn, chat.Answer):
+                pages = {call.id for call in turn.tool_calls if call.name == _READ_MORE}
+            elif self._disclosure.redact and stored.call_id in pages and not stored.failed:
+                # It goes on from a cut, and a file's text has no source to mask first.
+                is_own = _is_own(stored.text[0])
+                turn = replace(turn, text=without_start(turn.text)) if is_own else turn
+            turns.append(turn)
         tools = [parse(chat.ToolSpec, await self._body(PARTS.id(each))) for each in setup.tools]
         schema = from_json(await self._body(PARTS.id(setup.schema))) if setup.schema else None
         system = await self._text(setup.instructions)
@@ -107,15 +118,27 @@ class Rebuilder:
         """`files` is filled by the id of the empty `Media` that stands for each."""
         if turn.answer:
             body = await self._body(ANSWERS.id(_whole_key(step, turn.answer)))
-            return _masked(ANSWERS.parse(body), setup)
-        text = await self._text(turn.text)
+            return self._masked(ANSWERS.parse(body), setup)
+        text = "".join([await self._part_of_turn(each) for each in turn.text])
         if turn.role == "assistant":
-            return _masked(chat.Answer(text), setup)
+            return self._masked(chat.Answer(text), setup)
         media = tuple(chat.Media("", "", "", "") for _ in turn.files)
         files |= {id(each): SentFile(*file) for each, file in zip(media, turn.files, strict=True)}
         if turn.role == "tool":
             return chat.ToolResult(turn.call_id, text, turn.failed, media)
         return chat.UserTurn(text, media=media)
+
+    def _masked(self, answer: chat.Answer, setup: Setup) -> chat.Answer:
+        if setup.has_secret and answer.text:
+            return replace(answer, text=MAY_HOLD_A_SECRET)
+        if self._disclosure.redact and answer.finish in ("length", "context"):
+            return replace(answer, text=without_end(self._disclosure.text(answer.text)))
+        return answer
+
+    async def _part_of_turn(self, segment: Segment) -> str:
+        """A text with no source may have been cut, and there is no whole to mask first."""
+        text = await self._segment(segment)
+        return self._disclosure.message(text) if _is_own(segment) else text
 
     async def _text(self, segments: Sequence[Segment]) -> str:
         return "".join([await self._segment(each) for each in segments])
@@ -169,8 +192,9 @@ def _whole_key(step: str, key: str) -> str:
     return step + key if key.startswith(":") else key
 
 
-def _masked(answer: chat.Answer, setup: Setup) -> chat.Answer:
-    return replace(answer, text=MAY_HOLD_A_SECRET) if setup.has_secret and answer.text else answer
+def _is_own(segment: Segment) -> bool:
+    """Whether the request's record holds the text, and not a value of the run."""
+    return isinstance(segment, str) or str(segment[0]).startswith(PARTS.id(""))
 
 
 def _as_sent_back(turn: chat.Turn) -> chat.Turn:

@@ -234,6 +234,8 @@ class RequestLog:
 
     def _quote(self, shown: Shown) -> tuple[str, Segment] | None:
         value, text, start, end = shown
+        if value.shape and value.files:  # the text of its files is no part of the source
+            text = value.text
         if (known := self._sources.get(id(value))) is None or start >= min(end, len(text)):
             return None
         if start == 0 and end >= len(text):

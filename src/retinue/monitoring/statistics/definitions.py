@@ -11,9 +11,11 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from retinue.cost.money import NANOS_PER_USD, format_usd
-from retinue.monitoring.feedback import Feedback, parts_of
+from retinue.journal.feedback import Feedback
+from retinue.monitoring.feedback import parts_of
+from retinue.monitoring.funnel.conversations import Conversation
+from retinue.monitoring.funnel.turns import Turn
 from retinue.monitoring.run_metrics import Key, RunMetrics
-from retinue.protocol.status import Status
 from retinue.reports.formats import format_count, format_seconds
 
 Subject: TypeAlias = tuple[str, str | None]
@@ -21,12 +23,14 @@ Subject: TypeAlias = tuple[str, str | None]
 
 
 class Metric(NamedTuple):
-    unit: Literal["share", "seconds", "usd", "tokens", "ratio"]
+    unit: Literal["share", "seconds", "usd", "tokens", "ratio", "turns"]
     parts: tuple[str, ...] = ()
     """The kinds of part that have a figure of their own."""
     more_is_better: bool = False
     percentile: int | None = None
     """Without one, the figure is a total over a count."""
+    over: Literal["runs", "turns", "conversations"] = "runs"
+    """What `Statistic.runs` counts. Those that are not over runs make up the funnel."""
 
 
 METRICS = {
@@ -44,7 +48,14 @@ METRICS = {
     "cost_over_preview": Metric("ratio", percentile=50),
     "satisfaction": Metric("share", more_is_better=True),
     "complaint_rate": Metric("share", ("role", "tool", "plan")),
+    "tokens_per_turn": Metric("tokens", over="turns"),
+    "turns_per_resolution": Metric("turns", over="conversations"),
+    "resolution_rate": Metric("share", more_is_better=True, over="conversations"),
+    "first_contact_rate": Metric("share", more_is_better=True, over="conversations"),
+    "containment_rate": Metric("share", more_is_better=True, over="conversations"),
+    "usd_per_resolution": Metric("usd", over="conversations"),
 }
+OF_THE_FUNNEL = tuple(name for name, metric in METRICS.items() if metric.over != "runs")
 OF_FEEDBACK = ("satisfaction", "complaint_rate")
 
 # For each family of counts: a metric, the outcome that it counts, and the others that it is out of.
@@ -78,7 +89,7 @@ class Statistic:
     about: str | None
     value: float
     runs: int
-    """How many runs bear on it."""
+    """How many runs bear on it. In the funnel, how many turns or conversations."""
 
 
 def samples_of(run: RunMetrics, feedback: Sequence[Feedback]) -> dict[Subject, Sample]:
@@ -97,12 +108,37 @@ def samples_of(run: RunMetrics, feedback: Sequence[Feedback]) -> dict[Subject, S
     return dict(found)
 
 
+def funnel_samples(
+    turns: Sequence[Turn], conversations: Sequence[Conversation]
+) -> dict[str, list[Sample]]:
+    """A conversation with no outcome is in neither the top nor the bottom of a resolution's."""
+    known = [(c, c.outcome == "resolved") for c in conversations if c.outcome != "unknown"]
+    is_priced = not any(turn.unpriced for each, _ in known for turn in each.turns)
+    has_cost = is_priced and any(each.nanos or won for each, won in known)
+    samples = {
+        "tokens_per_turn": [Sample(turn.tokens, 1) for turn in turns],
+        "turns_per_resolution": [Sample(each.turns_to_outcome, 1) for each, won in known if won],
+        "resolution_rate": [Sample(won, 1) for _, won in known],
+        "first_contact_rate": [Sample(won, 1) for each, won in known if not each.is_return],
+        "containment_rate": [
+            Sample(not c.needs_person, 1) for c in conversations if c.needs_person is not None
+        ],
+        "usd_per_resolution": [
+            Sample(c.nanos / NANOS_PER_USD, won) for c, won in known if has_cost
+        ],
+    }
+    return {metric: own for metric, own in samples.items() if own}
+
+
 def value_of(metric: str, parts: Iterable[Sample]) -> float:
     parts = list(parts)
     if percentile := METRICS[metric].percentile:
         samples = np.sort(np.concatenate([part.samples for part in parts]))
         return float(samples[math.ceil(len(samples) * percentile / 100) - 1])
-    return sum(part.total for part in parts) / max(sum(part.count for part in parts), 1)
+    total, count = sum(part.total for part in parts), sum(part.count for part in parts)
+    if metric == "usd_per_resolution" and not count:  # so that it is above any threshold
+        return math.inf
+    return total / max(count, 1)
 
 
 def format_value(metric: str, value: float) -> str:
@@ -117,6 +153,8 @@ def format_value(metric: str, value: float) -> str:
             return format_count(value)
         case "ratio":
             return f"{value:.2f}x"
+        case "turns":
+            return f"{value:.2f}"
 
 
 def title_of(metric: str, about: str | None, team: str | None) -> str:
@@ -125,12 +163,14 @@ def title_of(metric: str, about: str | None, team: str | None) -> str:
 
 def _totals(run: RunMetrics) -> Iterator[tuple[str, str | None, float, int]]:
     if run.is_decided:
-        yield "success_rate", None, run.status is Status.COMPLETED, 1
+        yield "success_rate", None, run.has_succeeded, 1
         yield "usd_per_run", None, float(run.cost.usd), 1
         yield "tokens_per_run", None, run.cost.tokens, 1
         for family, metric in (("tokens", "tokens_per_run"), ("spend_usd", "usd_per_run")):
             for role in {key.role for key in run.counts if key.family == family}:
                 yield metric, f"role:{role}", 0, 1
+    for role, amount in run.resolved_tasks.items():
+        yield "success_rate", f"role:{role}", amount, 0
     for key, amount in run.counts.items():
         role = f"role:{key.role}"
         if key.family == "tasks":

@@ -93,7 +93,7 @@ def _p_value(is_bad: Sequence[bool], size: int) -> float:
 
 
 def _matters(metric: str, before: float, now: float) -> bool:
-    unit, _, more_is_better, _ = METRICS[metric]
+    unit, more_is_better = METRICS[metric].unit, METRICS[metric].more_is_better
     if unit == "share":
         return (before - now if more_is_better else now - before) >= _LEAST_POINTS
     least = _LEAST_SECONDS if unit == "seconds" else 0

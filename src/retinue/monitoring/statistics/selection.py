@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import compress, islice
 
+from retinue.journal.feedback import Feedback, read_feedback
 from retinue.journal.reader import RunReader
 from retinue.journal.records import RunIndexEntry
-from retinue.journal.topics import INDEX, OWNERS
+from retinue.journal.topics import INDEX, OWNERS, START
+from retinue.learning.evidence import tenant_of
 from retinue.monitoring.access import Access
-from retinue.monitoring.feedback import Feedback, read_feedback
 from retinue.monitoring.run_metrics import RunMetrics, metrics_of
 from retinue.protocol.errors import StoreError
 from retinue.protocol.status import Status
@@ -35,7 +36,12 @@ class RunSelector:
         self._known: dict[RunIndexEntry, RunMetrics] = {}
 
     def latest(
-        self, access: Access, last: int, team: str | None = None, within: float | None = None
+        self,
+        access: Access,
+        last: int,
+        team: str | None = None,
+        within: float | None = None,
+        tenant: str | None = None,
     ) -> list[RunMetrics]:
         """Runs that have ended, but for dry runs, oldest first."""
         since = 0 if within is None else time.time() - within
@@ -43,7 +49,8 @@ class RunSelector:
         runs: list[RunMetrics] = []
         while batch := list(islice(listed, last - len(runs))):
             recent = [each for each in batch if each.at >= since]
-            runs += (run for run in self._metrics_of(access, recent) if not run.is_dry_run)
+            own = recent if tenant is None else access(partial(_of, runs=recent, tenant=tenant))
+            runs += (run for run in self._metrics_of(access, own) if not run.is_dry_run)
             if not recent:
                 break
         return sorted(runs, key=lambda run: run.at)
@@ -83,15 +90,28 @@ def feedback_for(access: Access, runs: Sequence[RunMetrics]) -> dict[str, list[F
 def _newest_first(access: Access, last: int) -> Iterator[RunIndexEntry]:
     seen: set[str] = set()
     for size in (min(last * times, 2**31) for times in (2, 10, LOOK_BACK)):
-        bodies = access(partial(_index, size=size))
+        bodies = access(partial(index_of, size=size))
         yield from (INDEX.parse(body) for body in reversed(bodies) if body not in seen)
         if len(bodies) < size:
             return
         seen.update(bodies)
 
 
-async def _index(store: Store, size: int) -> list[str]:
+async def index_of(store: Store, size: int) -> list[str]:
     return (await store.scan(INDEX.name, INDEX.name, last=size)).bodies
+
+
+async def _of(store: Store, runs: Sequence[RunIndexEntry], tenant: str) -> list[RunIndexEntry]:
+    """Reads no more than the start of another tenant's run."""
+
+    async def is_own(run: RunIndexEntry) -> bool:
+        (body,) = await store.get(Journal(store, run.id).space, [START.id("start")])
+        try:
+            return body is not None and tenant_of(START.parse(body).caller) == tenant
+        except StoreError:  # reading the rest of it reports the damage
+            return True
+
+    return list(compress(runs, await asyncio.gather(*map(is_own, runs))))
 
 
 async def _read(store: Store, runs: Sequence[RunIndexEntry]) -> list[RunReader | None]:

@@ -120,7 +120,7 @@ class PromptSize:
         has_tools = self._specs or self._has_results
         calls = prompts.MAX_CALLS_A_ROUND * self.prompter.items if has_tools else 0
         answer = 2 * self.prompter.output_cap * prompts.MAX_BYTES_PER_OUTPUT_TOKEN
-        growth = answer + _BYTES_ADDED_BY_A_REPAIR
+        growth = answer + _BYTES_ADDED_BY_A_REPAIR + self.role.exits.ask * limits.tool_result_bytes
         if calls:  # calls past the limit are answered too, with a refusal
             growth += answer + calls * (limits.tool_result_bytes + _BYTES_BESIDE_A_RESULT)
         if self._has_results:  # a result may be a file, which only the window bounds

@@ -29,7 +29,8 @@ from retinue.roles.execution.functions.gateway import Gateway
 from retinue.roles.execution.functions.gateway_client import GatewayClient
 from retinue.roles.execution.functions.gateway_outcomes import GatewayOutcomes
 from retinue.roles.execution.functions.result_order import let_the_function_act
-from retinue.roles.execution.memory_access import Facts, RoleKnowledge
+from retinue.roles.execution.memory_access import Facts, Relations, RoleKnowledge
+from retinue.roles.execution.screening import screen_answer
 from retinue.roles.execution.task import Task
 from retinue.roles.execution.tool_calls import JournaledToolCall, handled, was_handled
 from retinue.roles.role import BaseRole
@@ -109,6 +110,11 @@ class Context(Injected):
     def facts(self) -> Facts:
         """The facts about the run's user. Raises `ConfigError` if the run has no user."""
         return bound_to(self._loop, Facts(self._task, self._step_for))
+
+    @property
+    def relations(self) -> Relations:
+        """The relations of the run's user. Raises `ConfigError` if the run has no user."""
+        return bound_to(self._loop, Relations(self._task, self._step_for))
 
     @property
     def knowledge(self) -> RoleKnowledge:
@@ -236,6 +242,8 @@ class Context(Injected):
     async def _answer(self, step: str, question: str) -> str:
         id = step_ids.pending(step)
         decision = await self._task.ask_person(Pending(id, "question", self._task.name, question))
+        if self._log:  # what a tool makes of it is screened as its result
+            await screen_answer(self._task, decision.text)
         if not decision.approved:
             raise ToolError(f"the person did not answer. {decision.text}".strip(), code="rejected")
         return decision.text

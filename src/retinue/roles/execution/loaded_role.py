@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from retinue.models.caller import Models, ModelTarget
 from retinue.protocol.errors import ConfigError, describe
 from retinue.roles.execution.deps import opened
+from retinue.roles.execution.screener import Screener
 from retinue.roles.prompting.drafts import model_of
 from retinue.roles.prompting.formats import TaskKind
 from retinue.roles.prompting.prompts import Prompter
@@ -64,6 +65,10 @@ class LoadedRole:
 
     async def aclose(self) -> None:
         await self._resources.aclose()
+
+    @cached_property
+    def screener(self) -> Screener:
+        return Screener(self.role.screen)
 
     def targets_for(self, kind: TaskKind) -> Sequence[ModelTarget]:
         return self._targets[model_of(kind)]

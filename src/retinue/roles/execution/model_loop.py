@@ -12,7 +12,7 @@ from typing import Any
 from retinue.blackboard.board import working_ref
 from retinue.blackboard.values import Value
 from retinue.journal import step_ids
-from retinue.journal.records import Cut, PaidRequest
+from retinue.journal.records import Cut, PaidRequest, Pending
 from retinue.journal.topics import ANSWERS, CUTS, MARKS, OBSERVATIONS, warning
 from retinue.journal.transcript.disclosure import MAY_HOLD_A_SECRET
 from retinue.models.caller import Called
@@ -23,7 +23,9 @@ from retinue.protocol.chat import Answer, Prompt, Usage, UserTurn
 from retinue.protocol.errors import ModelError, Stop, clip
 from retinue.protocol.status import Cause
 from retinue.roles.execution.batch_calls import caller_for
+from retinue.roles.execution.confidence import confidence_in
 from retinue.roles.execution.context import context_maker
+from retinue.roles.execution.screening import screen_answer
 from retinue.roles.execution.task import Task
 from retinue.roles.execution.tool_calls import JournaledToolCall, all_settled
 from retinue.roles.execution.tool_progress import ToolProgress
@@ -35,7 +37,6 @@ from retinue.roles.prompting.formats import (
     ControlOutput,
     Exit,
     TaskKind,
-    Unsure,
     field,
     parse_arguments,
     parse_json,
@@ -57,6 +58,7 @@ BEST_ANSWER_TOKENS = 512
 _ABOUT_IMAGES = re.compile(r"image|multi-?modal|vision|content.*string", re.IGNORECASE)
 _NO_ANSWER: Any = object()
 _HISTORY_CUT = "did not see the oldest turns of the history, which did not fit its context window."
+_REPLY_CUT = "saw only the start of a person's answer. Raise Limits(tool_result_bytes=)."
 _MISCOUNTED = (
     "ignored the numbers of the items that shared a prompt, so those answers were paid for and "
     'not used. To give each item its own prompt from the start, set width="full".'
@@ -91,6 +93,8 @@ class ModelLoop:
         self._sent = self._model, self._cap
         """The model that gave the last answer, and the cap that it was asked with."""
         self._number = 0
+        self._is_judged = prompter.is_judged
+        self._may_ask = role.exits.ask and not isinstance(kind, Draft)
         self._is_miscounted = False
         self._grant_allowances()
         self._log = log = task.requests
@@ -291,26 +295,63 @@ class ModelLoop:
     async def _read(self, answer: Answer) -> Any:
         self._task.last_answer = answer
         try:
-            return self._parse(answer.text)
+            output = self._parse(answer.text)
         except Exit as exit:
             problem = self._log.rejected(str(exit))
             self._task.trace(f"answered {self._shown(answer)}")
             await self._exit(exit.cause, exit.reason)
-        except Unsure as unsure:
-            self._task.best_answer[:] = [unsure.answer]
-            problem = f"its confidence of {unsure.confidence:g} is below the floor"
-            self._log.rejected(problem)
-            self._task.trace(f"answered {self._shown(answer)}")
-            await self._exit(Cause.LOW_CONFIDENCE, f"is unsure: {problem}.")
         except InvalidAnswer as invalid:
             problem = self._log.rejected(str(invalid))
             self._task.trace(f"gave an invalid answer ({problem}): {self._shown(answer)}")
             self._repairs_left -= 1
             if self._repairs_left < 0 or self._steps_left == 0:
                 await self._exit(Cause.INVALID_OUTPUT, f"gave no valid answer: {problem}.")
+        else:
+            if not (problem := await self._doubt_about(answer)):
+                return output
+            self._task.best_answer[:] = [output]
+            self._log.rejected(problem)
+            self._task.trace(f"answered {self._shown(answer)}")
+            if await self._ask_the_user():
+                return _NO_ANSWER
+            await self._exit(Cause.LOW_CONFIDENCE, f"is unsure: {problem}.")
         said = answer if answer.text.strip() else Answer("(nothing)")
         self._window.add(said, UserTurn(prompts.REPAIR.format(problem=problem)))
         return _NO_ANSWER
+
+    async def _doubt_about(self, answer: Answer) -> str:
+        if not self._is_judged:
+            return ""
+        task, id = self._task, step_ids.answer(self._task.step, self._number)
+        confidence = await confidence_in(task, self._role, self._sent[0], id, answer)
+        if confidence >= (self._role.exits.min_confidence or 0):
+            return ""
+        return f"its confidence of {confidence:g} is below the floor"
+
+    async def _ask_the_user(self) -> bool:
+        """Whether they answered. A task asks once at most."""
+        if not self._may_ask or self._steps_left < 2:
+            return False
+        task, self._may_ask = self._task, False
+        task.is_first_hand = False
+        said = await self._ask(prompts.ASK, schema=prompts.QUESTION, must_answer=True)
+        try:
+            question = field(parse_json(said.text), "question", str).strip()
+        except InvalidAnswer as invalid:
+            self._log.rejected(str(invalid))
+            return False
+        if not question or said.finish != "stop":
+            return False
+        id = step_ids.pending(step_ids.answer(task.step, self._number))
+        decision = await task.ask_person(Pending(id, "question", task.name, question))
+        task.trace(f"asked: {question}")
+        if decision.approved:
+            await screen_answer(task, decision.text)
+            reply = clip(decision.text, self._role.limits.tool_result_bytes)
+            if reply != decision.text:
+                task.journal.note(warning(f"{task.name} {_REPLY_CUT}"))
+            self._window.add(Answer(question), UserTurn(prompts.ANSWERED.format(reply=reply)))
+        return decision.approved
 
     async def _on_cut_off(self, answer: Answer) -> Any:
         if isinstance(self._format, PackFormat):
@@ -448,10 +489,7 @@ class ModelLoop:
             raise
         if answer.finish == "stop" and not answer.tool_calls:
             with suppress(InvalidAnswer):
-                try:
-                    best = self._format.parse(answer.text)
-                except Unsure as unsure:
-                    best = unsure.answer
+                best = self._format.parse(answer.text)
                 self._task.best_answer[:] = [] if isinstance(best, ControlOutput) else [best]
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from retinue.blackboard.access import BoardAccess
 from retinue.blackboard.board import Board
@@ -16,6 +16,7 @@ from retinue.cost.history import UsageCounter
 from retinue.cost.reservations.guard import Guard, Holdback
 from retinue.journal.records import Decision, PaidRequest, Pending
 from retinue.journal.replies import origin_of
+from retinue.journal.topics import checkpoints
 from retinue.journal.transcript.writer import RequestLog, SharedParts
 from retinue.memory.knowledge import KnowledgeRequest
 from retinue.memory.scope import Scope
@@ -30,6 +31,7 @@ from retinue.protocol.events import Event, Token
 from retinue.protocol.messages import ContextRef, Message
 from retinue.roles.execution.approvals import decide
 from retinue.roles.execution.functions.call_log import IntentIndex
+from retinue.roles.execution.learned import RunEvidence
 from retinue.roles.execution.timer import TaskTimer
 from retinue.roles.prompting.formats import TaskKind
 from retinue.roles.prompting.request_keys import AnswerRequest
@@ -40,6 +42,8 @@ from retinue.tools.tool import Tool
 
 if TYPE_CHECKING:
     from retinue.roles.execution.loaded_role import LoadedRole
+
+T = TypeVar("T")
 
 MAX_TRAJECTORY_LINE = 400
 
@@ -114,6 +118,10 @@ class RunSession:
         return ToolStates() if self.config.dry_run else None
 
     @cached_property
+    def evidence(self) -> RunEvidence:
+        return RunEvidence(self.board.journal.store, self.config)
+
+    @cached_property
     def intents(self) -> IntentIndex:
         return IntentIndex(self.board.journal)
 
@@ -170,6 +178,17 @@ class Task:
 
     def waiting(self) -> TaskTimer:
         return self.timer
+
+    async def once(self, id: str, kind: type[T], work: Callable[[], Awaitable[T]]) -> T:
+        """Journals what depends on timing or history before it is used, and replays it."""
+        journal, topic = self.journal, checkpoints(kind)
+        if self.replaying:
+            (body,) = await journal.store.get(journal.space, [topic.id(id)])
+            if body is not None:
+                return topic.parse(body)
+        result = await work()
+        await journal.commit(topic.record(id, result))
+        return result
 
     async def controls(self) -> Controls:
         config = self.config

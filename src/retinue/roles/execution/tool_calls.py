@@ -29,21 +29,27 @@ from retinue.journal.topics import (
     checkpoints,
     warning,
 )
+from retinue.learning.evidence import Subject
 from retinue.protocol.chat import Usage
 from retinue.protocol.errors import BoardError, Stop, clip, describe
 from retinue.protocol.events import ToolUsed
 from retinue.protocol.status import Cause
+from retinue.roles.execution import learned
 from retinue.roles.execution.approvals import quoted
 from retinue.roles.execution.functions.call_log import CallLog
 from retinue.roles.execution.functions.own_threads import watching_threads
+from retinue.roles.execution.screening import screen_result
 from retinue.roles.execution.task import Task
 from retinue.store.base import Record
 from retinue.tools.contract import SAFE_MODE
 from retinue.tools.controls import Controls
-from retinue.tools.failures import ToolFailure, injected_failure
+from retinue.tools.failures import REFUSALS, ToolFailure, injected_failure
 from retinue.tools.observation import Observation
 from retinue.tools.results import as_delivered, files_in, measure_files, recordable
 from retinue.tools.tool import Tool
+from retinue.util.hashing import digest
+
+_REJECTED = "a person rejected the call."
 
 
 class JournaledToolCall:
@@ -95,6 +101,8 @@ class JournaledToolCall:
             ):
                 continue
             break
+        if task.role.screen and task.message.type != "undo":
+            seen = await self._screened(seen)
         outcome = seen.advice() or seen.value.text
         task.trace(f"{self._name}({clip(to_json(self._arguments).decode(), 150)}) -> {outcome}")
         return seen
@@ -106,6 +114,23 @@ class JournaledToolCall:
 
     async def controls(self) -> Controls:
         return await self._task.controls()
+
+    async def ranked(self, tool: Tool, options: Sequence[Tool]) -> list[Tool] | None:
+        by_name = {each.name: each for each in options}
+        # Alternatives made of lambdas share a name, so nothing could be learned of each.
+        if not (self._task.role.learn and 1 < len(by_name) == len(options)):
+            return None
+        id, subject = (
+            f"{self.round}/{digest(tool.name, sorted(by_name))}",
+            Subject("tool", tool.name),
+        )
+        order = await learned.ranked(self._task, id, subject, [*by_name], tool.name)
+        return [by_name[name] for name in order]
+
+    def note_outcome(self, tool: Tool, option: Tool, worked: bool) -> None:
+        if self._task.role.learn:
+            subject = Subject("tool", tool.name)
+            learned.note_choice(self._task, self.round, subject, option.name, worked)
 
     async def attempt(
         self, tool: Tool, arguments: dict[str, Any], run: Callable[[object], Awaitable[Any]]
@@ -144,13 +169,28 @@ class JournaledToolCall:
             self._effects.append(EFFECTS.record(effect.id, effect))
         return result
 
+    def _find(self) -> Tool | None:
+        toolbox = self._task.loaded.toolbox
+        return self._tool if isinstance(self._tool, Tool) else toolbox.find(self._tool)
+
+    async def _screened(self, seen: Observation) -> Observation:
+        """A call that was refused before it was made has only our own words to show."""
+        tool = self._find()
+        is_refused = seen.code in REFUSALS and not seen.attempts
+        is_unknown = tool is None and seen.code == "unknown_tool"
+        is_rejected = seen.code == "rejected" and seen.cause.startswith(_REJECTED)
+        if is_refused or is_unknown or is_rejected:
+            return seen
+        has_effect = tool is None or any(each.effect for each in tool.reachable())
+        return await screen_result(self._task, seen, self._arguments, has_effect=has_effect)
+
     async def _replay(self) -> Observation | None:
         task = self._task
         if seen := await task.journal.get(OBSERVATIONS, self.round):
             if not seen.ok:
                 return seen
             return replace(seen, value=await task.board.read(working_ref(task.name, self.round)))
-        tool = self._tool if isinstance(self._tool, Tool) else task.loaded.toolbox.find(self._tool)
+        tool = self._find()
         for each in tool.reachable() if tool else ():
             intent_id = f"{self.round}/{each.name}"
             intent = await task.journal.get(INTENTS, intent_id) if each.effect else None
@@ -241,7 +281,7 @@ class JournaledToolCall:
         pending = Pending(self._approval_id(tool), "tool", name, text, arguments)
         decision = await self._task.ask_person(pending)
         if not decision.approved:
-            raise _Rejected(Cause.REJECTED, f"a person rejected the call. {decision.text}".strip())
+            raise _Rejected(Cause.REJECTED, f"{_REJECTED} {decision.text}".strip())
 
     def _ask_about(self, seen: Observation) -> Pending:
         doubt = " It may have taken effect." if seen.in_doubt else ""

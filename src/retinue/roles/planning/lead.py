@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 from pydantic_core import to_jsonable_python
@@ -28,15 +29,18 @@ from retinue.roles.planning.cache import TOPIC, Slot, find_plan
 from retinue.roles.planning.formats import (
     TOOL_RESULT,
     LeadTask,
+    MergeTask,
     NoChoice,
     PickTemplateTask,
     PlanTask,
     described,
 )
+from retinue.roles.planning.learned import poor_shapes, ranked_plans
 from retinue.roles.planning.plan import InvalidPlan, Plan, call_digest
 from retinue.roles.planning.references import BadReference
 from retinue.roles.prompting.formats import ControlOutput, TaskKind
 from retinue.roles.role import Role
+from retinue.tools.permissions import held_by
 from retinue.tools.results import as_delivered, files_in
 from retinue.tools.tool import Tool
 from retinue.tools.toolbox import declared_tools
@@ -120,15 +124,23 @@ async def run_lead(
         shown = [[(label, value.text) for label, value in context], item.text]
         slot = await _slot(task, role, kind, shown)
         plan = await find_plan(task.journal.store, config.scope, slot)
-    if plan:
+    poor = await poor_shapes(task) if role.learn and not isinstance(kind, MergeTask) else {}
+    if plan and (plan.template or plan.shape not in poor):
         task.counter.is_whole = False
         task.trace("took its plan from the cache")
     else:
-        answer = await _PlanLoop(task, role, kind, offered, context, item).run()
+        answer = await _PlanLoop(task, role, kind, offered, context, item, poor).run()
         if not isinstance(answer, ControlOutput):
             return answer
         plan = replace(answer.data, slot=slot and list(slot))
-    await _require_usable(task, plan)
+    plans = [plan]
+    if role.learn and isinstance(kind, PickTemplateTask):
+        plans = await ranked_plans(task, plan, kind.templates)
+    plan = await _first_usable(task, plans)
+    if plan.shape in poor:
+        task.journal.note(
+            warning(f"{task.name} went on with its plan, though {_poor(poor, plan)}.")
+        )
     return ControlOutput(plan.dump())
 
 
@@ -141,11 +153,13 @@ class _PlanLoop(ModelLoop):
         tools: tuple[ToolSpec, ...],
         context: Sequence[tuple[str, Value]],
         item: Value,
+        poor: Mapping[str, float],
     ) -> None:
         super().__init__(task, role, tools, context, [item], kind)
         self._window.cut_context(TOOL_RESULT)
         self._log.kind = "plan"
         self._item = item
+        self._poor = poor
 
     def _parse(self, text: str) -> Any:
         try:
@@ -162,10 +176,19 @@ class _PlanLoop(ModelLoop):
             if isinstance(invalid, InvalidPlan) or type(self._kind) in (PlanTask, PickTemplateTask):
                 self._judge(str(invalid))
             raise
+        if isinstance(answer, ControlOutput):
+            self._question(answer.data)
         return answer
 
+    def _question(self, plan: Plan) -> None:
+        """Sends one poor plan back. Another template would do something else, so it stays."""
+        can_answer_again = self._repairs_left > 0 and self._steps_left > 0
+        if plan.shape in self._poor and can_answer_again and not plan.template:
+            problem, self._poor = _poor(self._poor, plan), {}
+            raise InvalidAnswer(f"{problem}. Find another way, or give it again if there is none")
+
     def _check_calls(self, plan: Plan) -> None:
-        find = self._task.loaded.toolbox.find
+        find = partial(_as_seen, self._task)
         try:
             plan.check_calls(plan.live(), find, plan.variables)
         except BadReference as error:
@@ -184,16 +207,37 @@ class _PlanLoop(ModelLoop):
 
 
 def _tools(task: Task, specs: Sequence[ToolSpec]) -> list[Tool]:
-    return [tool for spec in specs if (tool := task.loaded.toolbox.find(spec.name))]
+    return [tool for spec in specs if (tool := _as_seen(task, spec.name))]
 
 
-async def _require_usable(task: Task, plan: Plan) -> None:
+def _as_seen(task: Task, name: str) -> Tool | None:
+    """Without the fields that are hidden from the run's caller."""
+    tool, held = task.loaded.toolbox.find(name), held_by(task.config.caller)
+    # One that cannot be called at all is refused later, with the reason.
+    return tool._seen_with(held) if tool and not tool._missing_for_arguments(held) else tool
+
+
+def _poor(scores: Mapping[str, float], plan: Plan) -> str:
+    return f"only {scores[plan.shape]:.0%} of earlier plans with these steps went well"
+
+
+async def _first_usable(task: Task, plans: Sequence[Plan]) -> Plan:
+    refusals = []
+    for plan in plans:
+        if not (refusal := await _refusal_of(task, plan)):
+            return plan
+        refusals.append(refusal)
+    raise Stop(Cause.TOOL, refusals[0])
+
+
+async def _refusal_of(task: Task, plan: Plan) -> str:
     for name in dict.fromkeys(each["tool"] for each in plan.live() if "tool" in each):
         tool = task.loaded.toolbox.find(name)
         if why := await task.why_unusable(tool) if tool else f"{task.name} has no such tool":
             what = f"The template {plan.template}" if plan.template else "The plan"
             reason = f"{what} was refused before its first step, since {name} is out of use"
-            raise Stop(Cause.TOOL, f"{reason}: {why.rstrip('.')}.")
+            return f"{reason}: {why.rstrip('.')}."
+    return ""
 
 
 async def _slot(task: Task, role: Role[Any], kind: LeadTask, shown: object) -> Slot:

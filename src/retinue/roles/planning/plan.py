@@ -24,6 +24,7 @@ from retinue.roles.planning.references import (
 )
 from retinue.tools.signature import JsonSignature
 from retinue.tools.tool import Tool
+from retinue.util.hashing import digest
 
 Id: TypeAlias = int | str
 """A model numbers its steps, and a template names them."""
@@ -105,6 +106,12 @@ class Plan:
         blank = {str(each["id"]): "#" for each in self.subtasks}
         work = sorted((_work_of(each, blank), each.get("timeout", 0)) for each in self.subtasks)
         return hashlib.sha256(json.dumps(work).encode()).hexdigest()[:16]
+
+    @property
+    def shape(self) -> str:
+        """The same for every plan that calls the same tools and workers as often."""
+        called = sorted(each.get("tool") or each.get("worker", "") for each in self.subtasks)
+        return digest(self.template, called)[:16]
 
     def check_graph(self, finished: Collection[Id] = (), failed: Collection[Id] = ()) -> None:
         ids = Counter(each["id"] for each in self.subtasks)

@@ -31,7 +31,7 @@ class DraftTask(Draft):
     signal: Signal = "none"
 
     def output_format(self, output: OutputType) -> OutputFormat:
-        return ConfidenceFormat(output, 0) if self.signal == "stated" else OutputFormat(output)
+        return ConfidenceFormat(output) if self.signal == "stated" else OutputFormat(output)
 
 
 @dataclass(frozen=True)

@@ -80,17 +80,10 @@ class TaskKind:
         return True
 
 
-class Unsure(Exception):
-    def __init__(self, answer: Any, confidence: float) -> None:
-        self.answer = answer
-        self.confidence = confidence
-
-
 class ConfidenceFormat(OutputFormat):
     """Asks for a confidence beside the output, unless the output has that field itself."""
 
-    def __init__(self, output: OutputType, floor: float) -> None:
-        self._floor = floor
+    def __init__(self, output: OutputType) -> None:
         self._is_own_field = "confidence" in output.schema.get("properties", {})
         confidence = {"type": "number", "minimum": 0, "maximum": 1}
         schema = record_of(answer=output.schema, confidence=confidence)
@@ -101,10 +94,7 @@ class ConfidenceFormat(OutputFormat):
         confidence = field(data, "confidence", (int, float))
         if not 0 <= confidence <= 1:
             raise InvalidAnswer("confidence: it must be from 0 to 1")
-        answer = self.output.validate(data if self._is_own_field else data.get("answer"))
-        if confidence < self._floor:
-            raise Unsure(answer, confidence)
-        return answer
+        return self.output.validate(data if self._is_own_field else data.get("answer"))
 
 
 def parse_json(text: str) -> Any:

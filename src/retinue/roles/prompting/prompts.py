@@ -35,6 +35,12 @@ REPAIR = "That answer cannot be used: {problem}. Answer again."
 SHORTEN = "That answer was cut off at the length limit. Give a shorter one that is complete."
 THINK_LESS = "There is little room for reasoning. Keep it short, and answer."
 BEST_ANSWER = "No more tools can be called. Give the best answer that you can from what you have."
+ASK = (
+    "You are not sure enough to answer. Write one short question for the user whose answer would "
+    'settle it, in their language. Answer with JSON: {"question": ...}.'
+)
+QUESTION = record_of(question={"type": "string"})
+ANSWERED = "{reply}\n\nNow give your answer to the task."
 REFLECT = (
     "Review your progress. Decide to `continue`, to `correct` your course, or to `stop` because "
     'the task cannot be done. Answer with JSON: {"decision": ..., "note": why, or the correction}.'
@@ -48,14 +54,15 @@ class Prompter:
     """What is the same in every prompt of one role on one kind of task."""
 
     def __init__(self, role: Role[Any], kind: TaskKind, profile: ModelProfile) -> None:
-        output, floor = OutputType.of(role.output), role.exits.min_confidence
-        is_plain = type(kind) in (TaskKind, DraftTask)
-        self.format = (
-            ConfidenceFormat(output, floor) if is_plain and floor else kind.output_format(output)
-        )
+        output = OutputType.of(role.output)
+        self.is_judged = role._judges_answers and type(kind) in (TaskKind, DraftTask)
+        """Whether the answer must reach the role's `min_confidence`."""
+        signal = role.exits.signal if self.is_judged else None
+        self.format = ConfidenceFormat(output) if signal == "stated" else kind.output_format(output)
         self.system = "\n\n".join(filter(None, (role.instructions, self.format.guide)))
         self.items = kind.size if isinstance(kind, PackTask) else 1
         self._logprobs = isinstance(kind, DraftTask) and kind.signal == "probability"
+        self._logprobs |= signal == "probability"
         self.built_in = _end_task(role)
 
         self.output_cap = cap_for(role.limits, profile, self.items)

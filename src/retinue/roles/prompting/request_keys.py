@@ -87,7 +87,9 @@ def item_keys(
 
 def output_key(role: Role[Any]) -> str:
     """What makes an output of an answer, and is not in the prompt: validators and exits."""
-    return f"{_type_key(role.output)} {role.exits.min_confidence}"
+    exits = role.exits
+    judged_by = f" {exits.signal} {role.learn}" if role.learn or exits.signal != "stated" else ""
+    return f"{_type_key(role.output)} {exits.min_confidence}{judged_by * role._judges_answers}"
 
 
 @by_identity

@@ -23,6 +23,7 @@ from retinue.protocol.errors import ConfigError, RetinueError, clip
 from retinue.service.config import Service
 from retinue.service.deployment import Deployment
 from retinue.service.errors import Refused
+from retinue.service.examples import sorter_of
 from retinue.service.http import routes
 from retinue.service.http.auth import AuthMiddleware, problem
 from retinue.service.http.state import AppState
@@ -46,6 +47,7 @@ def make_app(
 ) -> FastAPI:
     # A mistake is raised here.
     redact = Deployment(service, Runtime(ray, store, models, after_run=after_run)).redact
+    sorter = sorter_of(service)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -54,7 +56,7 @@ def make_app(
         if redact:
             hooks = [with_redaction(h, redact) if isinstance(h, Tracing) else h for h in hooks]
         runtime = Runtime(ray, store, models, after_run=hooks)
-        state = AppState(Deployment(service, runtime), monitor)
+        state = AppState(Deployment(service, runtime, sorter), monitor)
         async with state.opened():
             app.state.service, app.state.runtime = state, runtime
             try:

@@ -114,7 +114,8 @@ async def list_page(store: Store, ids: Sequence[str], viewer: Viewer, query: Lis
 async def run_page(store: Store, run: ListedRun, viewer: Viewer, content: bool = True) -> str:
     row = await _row(store, run, viewer)
     latest = await open_run(store, run.begun[-1].id) if run.begun else None
-    return await asyncio.to_thread(_run_page, row, latest, viewer, content)
+    warnings = await run.request.intake_warnings(store) if run.request else []
+    return await asyncio.to_thread(_run_page, row, latest, warnings, viewer, content)
 
 
 def refusal_page(message: str, text: str) -> str:
@@ -126,13 +127,20 @@ async def _row(store: Store, run: ListedRun, viewer: Viewer) -> Row:
     has_warnings = is_abandoned = False
     if (state := run.main.state) and run.status == "completed":
         has_warnings = bool((await read_losses(Journal(store, run.id), state))[1])
+        has_warnings |= bool(run.request and await run.request.intake_warnings(store))
     elif state and run.status == "running" and not run.request:  # a server resumes its own
         is_abandoned = not await is_at_work(store, state)
     task = await run.task(store, viewer.disclosure.text)
     return Row(run, task, await run.costs(store), has_warnings, is_abandoned)
 
 
-def _run_page(row: Row, latest: Run[Any] | None, viewer: Viewer, content: bool) -> str:
+def _run_page(
+    row: Row,
+    latest: Run[Any] | None,
+    intake_warnings: list[str],
+    viewer: Viewer,
+    content: bool,
+) -> str:
     listed, redact = row.run, viewer.disclosure.redact
     closed = listed.request.closed if listed.request else None
     if latest and redact:
@@ -150,7 +158,8 @@ def _run_page(row: Row, latest: Run[Any] | None, viewer: Viewer, content: bool) 
         viewer=viewer,
         row=row,
         content=content,
-        closed=closed and viewer.disclosure.text(closed.reason),
+        closed=closed and viewer.disclosure.message(closed.reason),
+        intake_warnings=[*map(viewer.disclosure.message, intake_warnings)],
         latest=latest,
         pending=latest.pending if latest and has_stopped else (),
         report=Markup(report),

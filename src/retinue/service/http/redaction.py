@@ -14,6 +14,7 @@ from retinue.coordinator.run import Run, read_through, reader_of
 from retinue.journal.reader import RunReader
 from retinue.journal.records import FailureList
 from retinue.journal.replies import failure_in
+from retinue.journal.transcript.cut_ends import without_cut_ends, without_cut_reasons
 from retinue.protocol.events import ToolUsed
 from retinue.protocol.messages import ContextRef, Message
 from retinue.service.http.sse import StreamEvent
@@ -25,8 +26,9 @@ Hook: TypeAlias = Callable[[str], str]
 
 def redacted_view(view: RunView, hook: Hook) -> RunView:
     content = {
-        name: redacted(getattr(view, name), hook) for name in ("output", "reason", "warnings")
+        name: redacted(getattr(view, name), _for_cuts(hook)) for name in ("reason", "warnings")
     }
+    content["output"] = _redacted_data(view.output, hook)
     pending = [_redacted_fields(each, hook, "text", "arguments") for each in view.pending]
     return view.model_copy(update={**content, "pending": pending})
 
@@ -37,7 +39,7 @@ def redacted_event(event: StreamEvent, hook: Hook) -> StreamEvent:
     if isinstance(data, RunView):
         data = redacted_view(data, hook)
     elif isinstance(data, Message):
-        data = data.model_copy(update={"payload": redacted(data.payload, hook)})
+        data = data.model_copy(update={"payload": _redacted_data(data.payload, hook)})
     elif isinstance(data, ToolUsed):  # a model can make up a name, and a tool its error's code
         data = replace(data, tool=hook(data.tool), code=hook(data.code))
     return event._replace(data=data)
@@ -47,16 +49,17 @@ def redacted_run(run: Run[Any], hook: Hook) -> Run[Any]:
     """For a report, which cuts texts short: half a card number could no longer be recognised."""
     copy = read_through(run, _RedactingReader(reader_of(run), hook))
     copy._disclosure = replace(run._disclosure, redact=hook)
-    copy.reason = redacted(run.reason, hook)
-    copy.warnings = tuple(map(hook, run.warnings))
+    for_cuts = _for_cuts(hook)
+    copy.reason = redacted(run.reason, for_cuts)
+    copy.warnings = tuple(map(for_cuts, run.warnings))
     copy.pending = tuple(_redacted_fields(each, hook, "text", "arguments") for each in run.pending)
     copy.compensations = tuple(
-        _redacted_fields(each, hook, "arguments", "reason") for each in run.compensations
+        _redacted_fields(_redacted_fields(each, hook, "arguments"), for_cuts, "reason")
+        for each in run.compensations
     )
     if run.handover:
-        copy.handover = _redacted_fields(
-            run.handover, hook, "reason", "task", "trajectory", "best_answer"
-        )
+        handover = _redacted_fields(run.handover, hook, "task", "best_answer")
+        copy.handover = _redacted_fields(handover, for_cuts, "reason", "trajectory")
     return copy
 
 
@@ -82,19 +85,31 @@ class _RedactingReader(RunReader):
 def _redacted_message(message: Message, hook: Hook) -> Message:
     """A failure's cause is no content, and redacted it could not be read."""
     if stop := failure_in(message):
-        payload = message.payload | {"reason": hook(stop.reason)}
+        payload = message.payload | {"reason": _for_cuts(hook)(stop.reason)}
     else:
         payload = redacted(message.payload, hook)
     return message.model_copy(update={"payload": payload})
 
 
 def _redacted_failures(listed: FailureList, hook: Hook) -> FailureList:
-    masked = ((_redacted_value(key, hook), role, hook(why)) for key, role, why in listed.failures)
+    masked = (
+        (_redacted_value(key, hook), role, _for_cuts(hook)(why))
+        for key, role, why in listed.failures
+    )
     return replace(listed, failures=tuple(masked))
 
 
 def _redacted_value(value: Value, hook: Hook) -> Value:
-    return Value(redacted(value.data, hook))
+    return Value(_redacted_data(value.data, hook))
+
+
+def _redacted_data(data: Any, hook: Hook) -> Any:
+    return without_cut_reasons(redacted(data, hook))
+
+
+def _for_cuts(hook: Hook) -> Hook:
+    """For what Retinue wrote, and may have cut short before it was stored."""
+    return lambda text: without_cut_ends(hook(text))
 
 
 def _redacted_fields(item: Any, hook: Hook, *fields: str) -> Any:

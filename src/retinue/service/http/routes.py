@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Annotated, Any
 from urllib.parse import parse_qsl
@@ -19,6 +20,7 @@ from retinue.cost.preview import Preview
 from retinue.journal.transcript.disclosure import Disclosure
 from retinue.journal.transcript.exchange import Exchange
 from retinue.monitoring import give_feedback, metrics
+from retinue.monitoring.ask_again import Again
 from retinue.protocol.errors import ConfigError, clip
 from retinue.service import schemas
 from retinue.service.config import Client
@@ -249,6 +251,45 @@ async def feedback(
     view = await run_in_threadpool(save)
     await state.call(state.operations.review_rollout, request)
     return view
+
+
+@clients.post("/runs/{id}/ask-again", status_code=202)
+async def ask_again(
+    id: RunId,
+    body: schemas.AgainRequest,
+    state: StateDep,
+    client: ClientDep,
+    response: Response,
+    wait: Wait = 0,
+    idempotency_key: Key = None,
+) -> schemas.RunView:
+    """Starts a new run that sees this run's answer and the comment. It counts as a complaint."""
+    request = await state.call(state.operations.find_own, client, id)
+    if request.phase != "completed":
+        raise Refused(409, "The run has no answer, so it cannot be asked again.")
+    runtime, hook = state.deployment.runtime, state.deployment.redact or str
+    try:
+        again = await run_in_threadpool(lambda: Again.of(runtime.load(id), body.comment))
+    except ConfigError as error:
+        raise Refused(409, str(error)) from None
+    new = schemas.RunRequest(
+        task=again.task,
+        lane=request.lane,
+        conversation=request.accepted.conversation,
+        history=[schemas.EarlierTurn.model_validate(turn) for turn in again.history],
+        budget=body.budget,
+        stream=body.stream,
+    )
+
+    def complain() -> None:
+        replace(again, comment=hook(body.comment)[: schemas.MAX_COMMENT]).complain(runtime)
+        state.monitor.check(runtime)
+
+    await run_in_threadpool(complain)
+    await state.call(state.operations.review_rollout, request)
+    run_id = await state.call(state.operations.accept, client, new, idempotency_key, None)
+    response.headers["location"] = f"../{run_id}"
+    return await _view_after(state, client, run_id, wait)
 
 
 def _disclosure(state: AppState, client: Client) -> Disclosure:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 from dataclasses import dataclass
 
-from retinue.coordinator.requests import QUEUE, listing, service_space
+from retinue.coordinator.requests import QUEUE, listing, service_space, turns
 from retinue.cost.reservations.guard import forfeit
 from retinue.service.request_state import PAYLOAD, Accepted, space_of
 from retinue.store.base import Claim, Commit, Hold, Record, Store
@@ -46,9 +46,11 @@ class Queue:
         self._lease = Hold(f"leader/{secrets.token_hex(8)}", self.space, [claim], LEASE)
         self._parsed: dict[str, QueueEntry] = {}
 
-    def post(self, entry: QueueEntry, accepted: Accepted) -> None:
+    def post(self, entry: QueueEntry, accepted: Accepted, *, as_turn: bool = False) -> None:
         """Shares the transaction of the commit that follows it at once."""
         topics = {listing(entry.tenant, None), listing(entry.tenant, accepted.user)}
+        if as_turn and accepted.conversation:
+            topics.add(turns(entry.tenant, accepted.user, accepted.conversation))
         listed = [Record(topic, f"{topic}/{entry.run}", entry.run) for topic in topics]
         self.store.post(Commit(self.space, [_ENTRIES.record(entry.id, entry), *listed]))
 
@@ -64,6 +66,18 @@ class Queue:
     async def listed(self, tenant: str, user: str | None, limit: int = -1) -> list[str]:
         """The latest requests of a tenant, or of one of its users, newest first."""
         return (await self.store.scan(self.space, listing(tenant, user), last=limit)).bodies[::-1]
+
+    async def turns_before(self, run_id: str, accepted: Accepted, limit: int) -> list[str]:
+        """The latest requests of its conversation that were accepted before it, newest first."""
+        if not accepted.conversation:
+            return []
+        topic, last = turns(accepted.tenant, accepted.user, accepted.conversation), 2 * limit
+        while True:  # any number of later turns may be queued behind it
+            ids = (await self.store.scan(self.space, topic, last=last)).bodies
+            before = ids[: ids.index(run_id)] if run_id in ids else []
+            if len(before) >= limit or len(ids) < last:
+                return before[::-1][:limit]
+            last *= 4
 
     async def unlist(self, tenant: str, user: str | None, run_ids: list[str]) -> None:
         topic = listing(tenant, user)

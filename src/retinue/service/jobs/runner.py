@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -17,11 +18,14 @@ from retinue.coordinator.stream import Handle
 from retinue.cost.budget import Budget
 from retinue.journal.ownership import Damaged, is_at_work
 from retinue.journal.records import RunState
+from retinue.monitoring.funnel.counters import count_turn
 from retinue.protocol.errors import ConfigError, RetinueError, StoreError, describe
 from retinue.protocol.events import Event, Token
 from retinue.protocol.status import Cause, Status
 from retinue.roles.team import Team
+from retinue.service.config import Intake
 from retinue.service.deployment import Deployment
+from retinue.service.intake import DRIFT_QUESTION, HINTS, Hints
 from retinue.service.jobs.queue import Queue, QueueEntry
 from retinue.service.request_state import (
     UNFINISHED,
@@ -44,6 +48,19 @@ logger = logging.getLogger("retinue")
 MAX_DEATHS = 5
 """A run that takes its server down this often in a row is not tried again."""
 RETRY = 1.0
+TURNS_READ = 20
+"""How far back a conversation is searched for its last two lanes."""
+_MODELS_FAULTS = (
+    Cause.PROVIDER,
+    Cause.CONTEXT,
+    Cause.REFUSAL,
+    Cause.CUT_OFF,
+    Cause.INVALID_OUTPUT,
+    Cause.STEPS,
+    Cause.STALL,
+    Cause.REPEATED_FAILURE,
+)
+"""An intake that ends for any other cause may not have finished screening its request."""
 
 
 class JobRunner:
@@ -113,6 +130,8 @@ class JobRunner:
             return None
         if request.closed:
             await end_runs(self._store, request)
+            with suppress(RetinueError):  # no run ends here, so the Monitor does not hear of it
+                await asyncio.to_thread(count_turn, self._driver.with_store, request.id)
             return None
         if request.phase not in UNFINISHED:
             await self._add_sample(request)
@@ -146,19 +165,66 @@ class JobRunner:
         await append_once(self._store, run_id, Closed("failed", reason))
 
     async def _classify(self, request: RequestState) -> None:
-        intake, team = self._deployment.service.intake, self._deployment.intake
-        if not (intake and team and request.intake):
+        intake, progress = self._deployment.service.intake, request.intake
+        if not (intake and progress):
             raise ConfigError("The server no longer has an intake.")
-        if request.intake.phase in UNFINISHED:
-            await self._start_or_resume(request, request.intake, team)
+        if progress.state is None:
+            await self._begin_intake(request, intake)
             return
-        run = await request.intake.open(self._store)
+        if progress.phase in UNFINISHED:
+            await self._run_intake(request, HINTS in progress.state.start.shared)
+            return
+        run = await progress.open(self._store)
         assert run
         is_done = run.status is Status.COMPLETED
-        lane = (is_done and run.output["lane"]) or intake.hand_over
-        why = "It is not clear which lane this is for." if is_done else run.reason
-        event = Routed(lane) if lane else Closed("handed_over", f"The intake gave up. {why}")
+        event: Routed | Closed
+        if is_done and run.output["lane"]:
+            event = Routed(run.output["lane"], by=run.output.get("by"))
+        elif run.cause in (Cause.BLOCKED, Cause.REJECTED) or (
+            intake.screen and not is_done and run.cause not in _MODELS_FAULTS
+        ):
+            event = Closed("failed", run.reason or "", cause=run.cause)
+        elif intake.hand_over:
+            event = Routed(intake.hand_over, by="hand_over")
+        else:
+            why = "It is not clear which lane this is for." if is_done else run.reason
+            event = Closed("handed_over", f"The intake gave up. {why}")
         await append_once(self._store, request.id, event)
+
+    async def _begin_intake(self, request: RequestState, intake: Intake) -> None:
+        """No intake run is needed if the examples are sure and nothing is to be checked."""
+        lane = await self._deployment.sort((await self._payload(request)).task)
+        previous = await self._lane_just_entered(request) if intake.confirm_drift else None
+        if lane and previous in (None, lane) and not intake.screen:
+            await append_once(self._store, request.id, Routed(lane, by="examples"))
+        elif lane or previous:
+            given = intake.confirm_drift
+            hints = Hints(lane, previous, given if isinstance(given, str) else DRIFT_QUESTION)
+            await self._run_intake(request, True, shared={HINTS: asdict(hints)})
+        else:
+            await self._run_intake(request, False)
+
+    async def _run_intake(self, request: RequestState, has_hints: bool, **start: Any) -> None:
+        team = self._deployment.hinted_intake if has_hints else self._deployment.intake
+        assert team and request.intake
+        await self._start_or_resume(request, request.intake, team, **start)
+
+    async def _lane_just_entered(self, request: RequestState) -> str | None:
+        """The lane of the turn before, if the intake moved the conversation there unasked."""
+        latest = None
+        for id in await self._queue.turns_before(request.id, request.accepted, TURNS_READ):
+            try:
+                turn = await RequestState.load(self._store, id)
+            except Damaged:  # it must not stop the rest of its conversation
+                continue
+            if not (turn and turn.lane in self._deployment.lanes) or turn.sorted_by == "hand_over":
+                continue
+            if latest:
+                return None if turn.lane == latest else latest
+            if turn.sorted_by not in ("examples", "model"):
+                return None
+            latest = turn.lane
+        return None
 
     async def _serve(self, request: RequestState) -> None:
         assert request.lane
@@ -190,7 +256,7 @@ class JobRunner:
         return self._deployment.budget(self.lane, request.limits, request.accepted.account)
 
     async def _start_or_resume(
-        self, request: RequestState, progress: RunProgress, team: Team
+        self, request: RequestState, progress: RunProgress, team: Team, **start: Any
     ) -> Run[Any] | None:
         """Starts the run, or resumes it: the journal replays whatever it had finished."""
         store, state = self._store, progress.state
@@ -208,7 +274,7 @@ class JobRunner:
                 decision = decided.request, decided.approved, decided.text, decided.by
             begin = partial(self._driver.resume, team, progress.id, decision)
         else:
-            begin = await self._starter(request, team, progress.id)
+            begin = partial(await self._starter(request, team, progress.id), **start)
         epoch = state.owner.epoch + 1 if state else 1
         await append_once(store, progress.id, Attempt(epoch, deaths))
         self._handle = await asyncio.to_thread(begin, listener=self, budget=budget)
@@ -225,7 +291,6 @@ class JobRunner:
             self._driver.start,
             **self._deployment.arguments(self.lane, team, payload, accepted.conversation),
             run_id=id,
-            caller=payload.caller,
             traceparent=accepted.traceparent,
         )
 

@@ -61,7 +61,8 @@ class Catalog:
             endpoint = replace(endpoint, output_schema=output, may_stray=False)
         if operation.health:
             declared["health"] = partial(self._sender.is_up, operation.health)
-        options = self._selection.applied(name, declared)
+        with operation.node.blamed():
+            options = self._selection.applied(name, declared)
         if effect := options["effect"]:
             endpoint = replace(endpoint, injected=(CONTEXT,))
         send = partial(self._sender.send, endpoint, getattr(effect, "repeatable", True))

@@ -21,7 +21,10 @@ from retinue.util.breaker import Breaker
 from retinue.util.documents import DocumentNode
 from retinue.util.json_schema import unknown_keywords
 
-_PLAIN_OPTIONS = ("description", "timeout", "retries", "price", "cache", "approval", "permissions")
+_PLAIN_OPTIONS = (
+    *("description", "timeout", "retries", "price", "cache", "approval"),
+    *("permissions", "field_permissions"),
+)
 _TOOL_FIELDS = (
     *("method", "path", "parameters", "output"),
     *_PLAIN_OPTIONS,

@@ -279,7 +279,11 @@ class _Server:
         ]
         texts = [each.value for each in read]
         if result.is_error:
-            raise ToolError(self.hide("\n".join(texts)) or "the server reported an error")
+            failure = as_failure(
+                ToolError(self.hide("\n".join(texts)) or "the server reported an error")
+            )
+            failure.is_deliberate = False  # servers send the text of any exception in this way
+            raise failure
         value, beside = result.structured_content, ""
         if value is None:
             value = "\n".join(texts)

@@ -259,6 +259,7 @@ class _CheckRun:
         after = replace(before, width=conversations, reason=f"{how}: {why}.", check=None)
         text = unchecked_warning(after)
         warnings = [warning(f"{text} {why}.")] if text else []
+        self._step.note_route(self._role, width < len(left))
         ended = CHECKS.record(self._step.id, CheckEnded(self._step.id, after))
         await self._step.board.journal.commit(*warnings, ended)
         if option := next(
@@ -326,6 +327,7 @@ class _CheckRun:
         packs = math.ceil(sum(1 / source.pack for source in kept.values()) - 1e-6)
         width = len(self._keys) - len(kept) + packs
         after = replace(self._verdict, width=width, reason=reason, multiple=None, check=check)
+        step.note_route(self._role, bool(kept))
         ended = CheckEnded(step.id, after, self._disagreements(certificate, job, keys))
         await step.board.journal.commit(*map(warning, warnings), CHECKS.record(step.id, ended))
 

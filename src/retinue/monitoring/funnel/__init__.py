@@ -1,0 +1,1 @@
+"""What became of each conversation, for the figures and for the counters alike."""

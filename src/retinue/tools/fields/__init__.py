@@ -1,0 +1,1 @@
+"""Fields of arguments and results that need a permission."""
