@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
@@ -259,6 +260,28 @@ async def test_an_undeclared_object_that_holds_an_iterator_hides_its_field():
         return iter([Team(**ADA, tags=["a"])])
 
     assert (await call(look)).value == [{**SEEN, "tags": ["a"]}]
+
+
+class Loose(BaseModel, extra="allow", frozen=True):
+    rows: Any = None
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda rows: Loose(rows=rows),
+        lambda rows: Loose(extra=rows),
+        lambda rows: Loose(rows=[{"inner": Loose(rows=rows)}]),
+        lambda rows: Loose(rows=iter([Loose(rows=rows)])),
+        lambda rows: Page(rows),
+        lambda rows: deque([rows]),
+    ],
+)
+@pytest.mark.parametrize("held", [(), ("payroll",)])
+async def test_what_an_iterator_gives_hides_its_field_wherever_the_iterator_is(holding, held):
+    made = giving(Any, holding(Person(**ADA) for _ in range(2)))
+    written = to_json((await call(made, *held)).value).decode()
+    assert (written.count(ADA["name"]), written.count(PAY)) == (2, 2 * len(held))
 
 
 async def test_an_object_that_a_validator_makes_hides_its_field():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import dataclasses
 import re
 from collections import deque
@@ -22,6 +23,7 @@ _MAX_DEPTH = 64
 _MAX_NAMES = 8
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a]")
 _MEDIA_TYPE = re.compile(r"[\w.+-]{1,40}/[\w.+-]{1,80}")
+_COLLECTIONS = (list, tuple, set, frozenset, deque)
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 BYTES = (bytes, bytearray, memoryview)
@@ -111,7 +113,7 @@ def parts_of(value: Any) -> Collection[Any]:
     """The items of a collection, or the fields of an object."""
     if isinstance(value, dict):
         return value.values()
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, _COLLECTIONS):
         return value
     return (_fields(value) or {}).values()
 
@@ -160,7 +162,7 @@ def classes_in(value: Any) -> set[type]:
         parts: Iterable[Any]
         if isinstance(part, dict | Mapping):
             parts = part.values()
-        elif isinstance(part, list | deque | MappingView):
+        elif isinstance(part, MappingView):
             parts = part  # type: ignore[assignment]
         else:
             parts = parts_of(part)
@@ -180,19 +182,26 @@ def has_fields(kind: type) -> bool:
 
 def drained(value: Any, classes: set[type]) -> Any:
     """The value with a list for each iterator in it. `classes` gets those of what they gave."""
-    if isinstance(value, Iterator):
-        items = []
-        for each in value:
-            classes |= classes_in(each)
-            items.append(drained(each, classes))
-        return items
     if not _holds(value, Iterator):
         return value
     if isinstance(value, dict):
         return {key: drained(each, classes) for key, each in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, Iterator):
+        value = list(value)
+        classes |= classes_in(value)
+    if isinstance(value, _COLLECTIONS):
         return [drained(each, classes) for each in value]
-    return drained(_ANY.dump_python(value, by_alias=True), classes)
+    # The fields come first, because writing the object turns their items into plain data.
+    record = copy.copy(value)
+    extra = getattr(record, "__pydantic_extra__", None) or {}
+    for name, part in (_fields(value) or {}).items():
+        kept = drained(part, classes)
+        kept = iter(kept) if isinstance(part, Iterator) else kept  # as its serializer expects
+        if name in extra:
+            extra[name] = kept
+        else:
+            object.__setattr__(record, name, kept)  # it may be frozen
+    return drained(_ANY.dump_python(record, by_alias=True, warnings=False), classes)
 
 
 def lost_fields(given: Any, kept: Any) -> tuple[str, ...]:
