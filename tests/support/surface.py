@@ -1,4 +1,4 @@
-"""Describes what users can call, one line a name, in words that do not depend on module paths."""
+"""Describes what users can call, one line a name. Only a stored name depends on a module's path."""
 
 import ast
 import dataclasses
@@ -10,6 +10,8 @@ import typing
 from functools import cache, cached_property
 
 from pydantic import BaseModel
+
+from retinue.blackboard import values
 
 PROTOCOLS = {
     f"__{name}__"
@@ -33,9 +35,9 @@ def source_of(value):
         return value.__name__
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value)]
-        values = {name: getattr(value, name) for name in names}
+        fields = {name: getattr(value, name) for name in names}
         usual = {name: each.default for name, each in inspect.signature(kind).parameters.items()}
-        given = [f"{k}={source_of(v)}" for k, v in values.items() if k in usual and v != usual[k]]
+        given = [f"{k}={source_of(v)}" for k, v in fields.items() if k in usual and v != usual[k]]
         return f"{kind.__name__}({', '.join(given)})"
     # A marked default is still its number.
     if isinstance(value, int | float) and repr(value).replace(".", "").isdigit():
@@ -132,6 +134,8 @@ def describe_class(label, kind, exported, *, is_made_by_users):
     for base in kind.__mro__[1:-1]:
         if base in exported or base.__module__ in ("builtins", "collections.abc"):
             yield f"{label} is {base.__name__}", "base"
+    if values._is_object(kind):
+        yield f"{label} is stored as", values._name(kind)
     for name, text in members_of(kind).items():
         yield f"{label}.{name}", text
 
