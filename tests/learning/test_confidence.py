@@ -68,6 +68,15 @@ def judge(floor, **options):
     return scripted("judge", states, exits=Exits(min_confidence=floor), learn=True, **options)
 
 
+@pytest.mark.parametrize("praised", [0, 10])
+def test_a_role_that_has_had_only_complaints_says_why_it_holds_back(runtime, praised):
+    for number in range(30):
+        give_feedback(runtime, judge(0).run("0.9", runtime=runtime).id, int(number < praised))
+    run = judge(0.85).run("0.9", runtime=runtime)
+    assert run.cause is Cause.LOW_CONFIDENCE
+    assert any("drew a complaint" in each for each in run.warnings) is (praised == 0)
+
+
 def test_feedback_holds_back_an_overconfident_answer_and_lets_a_modest_one_pass(runtime):
     unproven = judge(0.85).run("0.9", runtime=runtime)
     assert "calibrated once 30 of its answers have been scored" in unproven.warnings[0]

@@ -29,6 +29,8 @@ class Calibration:
     """The least confidence that has a label."""
     bounds: tuple[float, float]
     """A confidence is held within them: short of 0 and 1, and not above every label."""
+    has_praise: bool
+    """Whether any label says that an answer was right."""
 
     @classmethod
     def fit(cls, labels: Sequence[Trial]) -> Calibration | None:
@@ -51,7 +53,7 @@ class Calibration:
             weights -= np.linalg.solve(curvature, features.T @ (chances - targets))
         if not weights[1] > 0:  # the confidence says nothing, so every answer gets the average
             weights = np.array([_log_odds(float(targets.mean()), 0, 1), 0])
-        return cls(float(weights[0]), float(weights[1]), min(given), (least, most))
+        return cls(float(weights[0]), float(weights[1]), min(given), (least, most), right > 0)
 
     def __call__(self, confidence: float) -> float:
         odds = self.level + self.slope * _log_odds(confidence, *self.bounds)

@@ -19,6 +19,15 @@ from retinue.roles.prompting.drafts import Draft, stated_confidence
 from retinue.roles.role import Role
 from retinue.util.hashing import digest
 
+_UNCALIBRATED = (
+    f"went by its model's own confidence, which is calibrated once {MIN_LABELS} of its answers "
+    "have been scored."
+)
+_ONLY_COMPLAINTS = (
+    "holds its answers back because every one that was scored drew a complaint. If people score "
+    "only what annoys them, label good answers too, or run `retinue learning reset`."
+)
+
 
 async def confidence_in(
     task: Task, role: Role[Any], model: Model, id: str, answer: Answer
@@ -40,14 +49,11 @@ async def confidence_in(
 
     async def calibrate() -> float:
         calibration = await task.session.evidence.fitted(subject, Calibration.fit)
-        if calibration is None and floor:
-            task.journal.note(
-                warning(
-                    f"{task.name} went by its model's own confidence, which is calibrated once "
-                    f"{MIN_LABELS} of its answers have been scored."
-                )
-            )
         confidence = calibration(given) if calibration else given
+        if calibration is None and floor:
+            task.journal.note(warning(f"{task.name} {_UNCALIBRATED}"))
+        elif calibration and not calibration.has_praise and confidence < floor:
+            task.journal.note(warning(f"{task.name} {_ONLY_COMPLAINTS}"))
         if not isinstance(task.kind, Draft):
             note_choice(task, id, subject, "answer", confidence >= floor, given)
         return confidence
