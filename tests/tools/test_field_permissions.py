@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections import deque
+from collections import deque, namedtuple
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
@@ -386,6 +386,43 @@ async def test_prose_where_paths_expect_fields_is_left_out_with_a_warning():
     seen = await call(giving(Any, f"Ada earns {PAY}", field_permissions=SALARY))
     assert PAY not in repr(seen)
     assert "cannot be filtered" in seen.omission()
+
+
+@pytest.mark.parametrize("path", ["result.members.salary", "result.**.members.salary"])
+@pytest.mark.parametrize(
+    "members",
+    [
+        f"name,salary\nAda,{PAY}",
+        f"{json.dumps(ADA)}\n{json.dumps(ADA)}",
+        [f"Ada earns {PAY}"],
+        f"工资是{PAY}",
+        [("Ada", PAY)],
+        PAY.encode(),
+    ],
+)
+async def test_what_has_no_fields_further_in_is_left_out_alone(path, members):
+    whole = {"name": "Sales team", "members": members}
+    made = giving(Any, whole, field_permissions={path: "payroll"})
+    seen = await call(made)
+    assert (seen.value["name"], PAY in repr(seen)) == ("Sales team", False)
+    assert "cannot be filtered" in seen.omission()
+    assert (await call(made, "payroll")).value == whole
+
+
+@pytest.mark.parametrize("members", ["group_17", "", None, 3, [], [[{"name": "Ada Lovelace"}]]])
+async def test_an_id_may_stand_where_a_path_expects_a_record(members):
+    paths = {"result.members.salary": "payroll"}
+    seen = await call(giving(Any, {"members": members}, field_permissions=paths))
+    assert (seen.value, seen.left_out) == ({"members": members}, [])
+
+
+@pytest.mark.parametrize("path", ["result.members.salary", "result.**.salary"])
+@pytest.mark.parametrize(
+    "row", [namedtuple("Row", "name salary")(**ADA), namedtuple("Row", "members")(ADA)]
+)
+async def test_a_path_names_the_items_of_a_named_tuple(path, row):
+    value = row if row._fields == ("members",) else {"members": [row]}
+    assert PAY not in repr(await call(giving(Any, value, field_permissions={path: "payroll"})))
 
 
 # Arguments

@@ -11,11 +11,10 @@ from retinue.tools.failures import ToolFailure
 from retinue.tools.fields.access import FieldRules, mentions
 from retinue.tools.fields.annotations import rules_of_class
 from retinue.tools.fields.rules import Place, Rule, at_any_depth, hidden_names, permissions_in
-from retinue.tools.fields.values import FieldFilter, structured
+from retinue.tools.fields.values import UNFILTERED, FieldFilter, structured
 from retinue.tools.results import LOST_FIELDS, Result, placeholder
 
 _WITHHELD = "the details are withheld from this caller"
-_UNFILTERED = "content that cannot be filtered for this caller"
 _STATUS = re.compile(r"http_(\d{3})")
 
 
@@ -59,12 +58,14 @@ class OutcomeFilter:
         if not self.is_active:
             return whole
         left_out = [LOST_FIELDS if e.startswith(LOST_FIELDS) else e for e in whole.left_out]
-        value = self._value(whole.value)
-        if value is _UNFILTERED:
-            value = placeholder(_UNFILTERED)
-            left_out.append(_UNFILTERED)
+        fields = FieldFilter(self._held)
+        value = self._value(whole.value, fields)
+        if value is UNFILTERED or fields.met_opaque:
+            left_out.append(UNFILTERED)
+        if value is UNFILTERED:
+            value = placeholder(UNFILTERED)
         if whole.beside and self._hides_declared:
-            return Result(value, (*left_out, _UNFILTERED))
+            return Result(value, (*left_out, UNFILTERED))
         return Result(value, tuple(left_out), whole.beside)
 
     def failure(self, failure: ToolFailure) -> ToolFailure:
@@ -91,18 +92,17 @@ class OutcomeFilter:
         rules = [*self._rules.arguments, *self._rules.result, *self._of_classes]
         return not mentions(text, hidden_names(rules, self._held))
 
-    def _value(self, value: Any) -> Any:
+    def _value(self, value: Any, fields: FieldFilter) -> Any:
         try:
             if not self._held.issuperset(
                 permissions_in(self._rules.result_paths)
             ) and _has_no_fields(value):
-                return _UNFILTERED
-            fields = FieldFilter(self._held)
+                return UNFILTERED
             # Validation can turn an object into plain data, which no longer shows its class.
             lost = self._of_classes and self._of_classes - fields.rules_of_classes_in(value)
             return fields.visible(value, Place([*self._rules.result, at_any_depth(lost)]))
         except Exception:  # it is nested too deep, or a property or a serializer of its own failed
-            return _UNFILTERED
+            return UNFILTERED
 
 
 def _has_no_fields(value: Any) -> bool:

@@ -68,6 +68,8 @@ def rule_for(
         elif part == ANY_KEY:
             rule = Rule(others=[rule])
         else:
+            if path.startswith("result") and not rule.requires:
+                rule = Rule(also=[rule], requires_if_opaque=permissions)
             rule = Rule(named={key: [rule] for key in sorted(spellings.get(part, [part]))})
     return rule
 

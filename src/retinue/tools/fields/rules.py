@@ -18,6 +18,8 @@ class Rule:
     """For each key that is not in `named`."""
     also: list[Rule] = field(default_factory=list)
     """For the same value, as the options of a union are."""
+    requires_if_opaque: tuple[str, ...] = ()
+    """A path expects fields here, so prose or a file may hold what the path would hide."""
 
     def links(self) -> list[list[Rule]]:
         return [*self.named.values(), self.others, self.also]
@@ -79,6 +81,7 @@ class Place:
                 found.add(rule)
                 waiting += rule.also
         self.requires = frozenset(name for rule in found for name in rule.requires)
+        self.requires_if_opaque = frozenset(n for rule in found for n in rule.requires_if_opaque)
         self.rules = frozenset(rule for rule in found if rule.named or rule.others)
         self._names = {name for rule in self.rules for name in rule.named}
         self._children: dict[str | None, Place] = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 from collections import deque
 from collections.abc import Mapping, Set
 from contextlib import suppress
@@ -12,11 +13,14 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, PrivateAttr, RootModel, TypeAdapter
 from pydantic_core import to_jsonable_python
 
-from retinue.files.file import as_label
+from retinue.files.file import File, as_label
 from retinue.tools.fields.annotations import rules_of_class
 from retinue.tools.fields.rules import Place, Rule, at_any_depth, permissions_in
-from retinue.tools.results import classes_in
+from retinue.tools.results import classes_in, placeholder
 
+UNFILTERED = "content that cannot be filtered for this caller"
+
+_ID = re.compile(r"[A-Za-z0-9_@.-]*")
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 _UNWRITABLE = object()
@@ -50,6 +54,7 @@ class FieldFilter:
         self._places: dict[tuple[frozenset[Rule], type], Place] = {}
         self.removed: list[str] = []
         """The keys that were taken out so far."""
+        self.met_opaque = False
 
     def rules_of_classes_in(self, value: Any) -> set[Rule]:
         """Those that hide something from this caller."""
@@ -59,16 +64,16 @@ class FieldFilter:
         """The value itself if nothing in it is hidden. It is never changed in place."""
         before = len(self.removed)
         kept: Any
+        if not place.requires_if_opaque <= self._held and _is_opaque(value):
+            self.removed.append(UNFILTERED)
+            self.met_opaque = True
+            return placeholder(UNFILTERED)
         if isinstance(value, str):
             kept = self._text(value, place)
         elif isinstance(value, Mapping):
             kept = self._mapping(value, place)
         elif isinstance(value, _COLLECTIONS):
-            if isinstance(value, tuple) and (own := self._rules_of(type(value))):
-                place = Place([*place.rules, *own])
-                if not place.requires <= self._held:
-                    raise ValueError("without one of its items, the others would change places")
-            items = [self.visible(each, place) for each in value]
+            items = [*map(self.visible, value, self._places_in(value, place))]
             kept = tuple(items) if isinstance(value, tuple) else items
         elif _is_record(value):
             kept = self._record(value, place)
@@ -80,6 +85,16 @@ class FieldFilter:
         if not (is_shown := place.requires <= self._held):
             self.removed.append(key)
         return is_shown
+
+    def _places_in(self, items: Any, place: Place) -> list[Place]:
+        """The items of a named tuple are fields too."""
+        if not _is_named_tuple(items):
+            return [place] * len(items)
+        whole = [*place.rules, *self._rules_of(type(items))]
+        fields = [place.child(name) for name in items._fields]
+        if not all(each.requires <= self._held for each in (Place(whole), *fields)):
+            raise ValueError("without one of its items, the others would change places")
+        return [Place([*whole, *each.rules]) for each in fields]
 
     def _text(self, text: str, place: Place) -> str:
         if place and (data := structured(text)) is not None:
@@ -150,6 +165,20 @@ def structured(text: str) -> Any:
         with suppress(ValueError):
             return json.loads(text)
     return None
+
+
+def _is_opaque(value: Any) -> bool:
+    """Prose, a file, or rows whose cells have no names. An id often stands in for a record."""
+    if isinstance(value, str):
+        return not _ID.fullmatch(value.strip()) and structured(value) is None
+    if isinstance(value, list | tuple) and not _is_named_tuple(value):
+        rows = (row for row in value if isinstance(row, list | tuple) and not _is_named_tuple(row))
+        return any(isinstance(cell, str | int | float) for row in rows for cell in row)
+    return isinstance(value, File | bytes)
+
+
+def _is_named_tuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
 
 
 def _is_record(value: Any) -> bool:
