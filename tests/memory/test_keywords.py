@@ -93,6 +93,14 @@ def test_a_code_is_found_however_it_is_typed_and_ahead_of_its_like(query, code, 
     assert sources(query, filled)[0] == code
 
 
+@pytest.mark.parametrize("query", ["ZX-9001", "Which kettle does the zx9001 filter fit?"])
+def test_a_code_comes_before_its_variants(runtime, query):
+    codes = ["ZX-9001", "ZX-9001-B", "ZX-9001-C", "ZX-9001_D", "ZX-9001.2", "EU-ZX-9001"]
+    for code in codes:  # so the variants are newer too
+        shop.add({code: f"The {code} filter fits the kettle."}, runtime=runtime)
+    assert sources(query, runtime)[0] == "ZX-9001"
+
+
 def test_a_name_is_found_in_a_passage_about_something_else(runtime):
     text = (
         "Parcels to Norway travel by boat and arrive within two weeks. Customs forms are filled in "

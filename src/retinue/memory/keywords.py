@@ -26,6 +26,8 @@ _NAME_WORDS = 2
 _WORD_SIZE = 2
 """A word says about as much as two Chinese characters."""
 _CODE_WEIGHT = 4
+_VARIANT_COUNT = 0.1
+"""ZX-9001-B bears on ZX-9001, but must not come before it."""
 _LONG_QUERY_FACTOR = 1.3
 
 _CODE = re.compile(
@@ -63,10 +65,14 @@ class Term(NamedTuple):
     """The parts of the query that it accounts for."""
     is_code: bool = False
 
-    def count_in(self, text: str) -> int:
+    def count_in(self, text: str) -> float:
         if self.pattern == self.text:
             return text.count(self.text)
-        return len(re.findall("(?<![0-9a-z])" * self.is_code + self.pattern, text))
+        if not self.is_code:
+            return len(re.findall(self.pattern, text))
+        pattern = f"(?<![0-9a-z]){self.pattern}"
+        whole = len(re.findall(rf"(?<![0-9a-z][-_]){pattern}(?!(?<=[-_])[0-9a-z]|(?<=\.)\d)", text))
+        return whole or _VARIANT_COUNT * bool(re.search(pattern, text))
 
 
 @dataclass(frozen=True)
@@ -125,9 +131,9 @@ class Keywords:
         }
         return {key: scores[key] for key in sorted(scores, key=lambda key: -scores[key])[:count]}
 
-    def _gather(self, fetch: Callable[[list[str]], Mapping[K, str]]) -> dict[K, dict[Term, int]]:
+    def _gather(self, fetch: Callable[[list[str]], Mapping[K, str]]) -> dict[K, dict[Term, float]]:
         """Terms that fill a look-up are left out of the next, so that they hide no rare one."""
-        held: dict[K, dict[Term, int]] = {}
+        held: dict[K, dict[Term, float]] = {}
 
         def read(patterns: list[str]) -> list[K]:
             texts = fetch([f"(?i){each}" for each in patterns])
