@@ -159,6 +159,24 @@ def chat(*turns, summary="", pins=()):
         (["order 123", "I made the order 2026-11-05"], "Cancel that order", "order:123", False),
         (["order 123|Call 5550100.", "It was 456 euros"], "Cancel that order", "order:123", True),
         (["order 123"], "Cancel that order for me", "order:123", True),
+        *(
+            ([each], "Cancel that order", "order:123", False)
+            for each in (
+                *("Order 123, sorry, I meant 77777", "Not order 123 but 77777"),
+                *("不是订单123，是77777", "Order 123 or 999, I am not sure"),
+            )
+        ),
+        *(
+            (["订单123"], f"取消{each}那个订单", "order:123", False)
+            for each in ("另外", "五月份的", "去年", "买面包机的", "周五", "11号", "之前")
+        ),
+        *((["订单123"], f"取消{each}那个订单", "order:123", True) for each in ("我的", "刚才的")),
+        *(
+            (["order 123"], f"Refund the order {each}", "order:123", False)
+            for each in ("before that", "made in May", "on Monday", "with a kettle", "last week")
+        ),
+        (["order 123"], "Cancel that order before it ships", "order:123", True),
+        (["order 123"], "Refund that order in full", "order:123", True),
         ([], "Cancel 123 please", "order:123", False),
         (["order 123", "Is that order late?", "Where is it?"], "取消它", "order:123", False),
     ],

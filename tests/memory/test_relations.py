@@ -18,12 +18,13 @@ from retinue import (
     Runtime,
     StoreError,
     role,
+    tool,
 )
 from retinue.coordinator.runtime import driver_of
 from retinue.memory import graph, relations
 from retinue.memory.scope import Scope
 from retinue.roles.execution import memory_access
-from retinue.testing import ScriptedModel, call_tool
+from retinue.testing import ModelError, ScriptedModel, call_tool
 from retinue.tools.controls import DryRun
 from tests.cli.conftest import cli, teams, write  # noqa: F401
 from tests.memory.helpers import POLICIES, REFUND, SHIPPING, assistant, clerk, last_prompt, stored
@@ -132,6 +133,27 @@ def test_forgetting_erases_one_users_relations(store_location):
         assert ask(runtime, "neighbours", "ticket:7", user="bob") == [SHOP[4], SHOP[2]]
 
 
+def test_no_cache_gives_back_what_was_forgotten(any_runtime):
+    @tool(cache=3600)
+    async def related(ctx: Context) -> list[str]:
+        """The relations of the ticket."""
+        return as_text(await ctx.relations.neighbours("ticket:7"))
+
+    @role(uses=[related])
+    async def asking(task, ctx):
+        return await ctx.call(related)
+
+    def both():
+        return [asking.run("", user=user, runtime=any_runtime).output for user in ("ada", "bob")]
+
+    for user in ("ada", "bob"):
+        fill(any_runtime, SHOP[2], user=user)
+    assert both() == [[SHOP[2]], [SHOP[2]]]
+    ask(any_runtime, "remove", *SHOP[2].split(), user="bob")  # only the cache has it now
+    any_runtime.forget("ada")
+    assert both() == [[], [SHOP[2]]]
+
+
 def test_a_resume_reads_what_it_read_and_does_not_write_again(runtime):
     @role
     async def asking(task, ctx):
@@ -177,6 +199,89 @@ def test_a_model_is_shown_that_order_and_asks_for_more(any_runtime):
         assert "1234" not in text
     assert "a kind, a colon and an id" in model.prompts[2].turns[-1].text
     assert "product:kettle" in model.prompts[3].turns[-1].text
+
+
+class Desk:
+    """A conversation in which "Refund" waits for approval, and "Break" fails."""
+
+    def __init__(self, runtime):
+        @tool(approval=True)
+        def refund() -> str:
+            """Refunds."""
+            return "Done."
+
+        def reply(prompt):
+            task = prompt.turns[-1].text.rpartition("<task>")[2].strip()
+            if task.startswith("Break"):
+                return ModelError("No.", kind="rejected", maybe_billed=False)
+            return call_tool("refund") if task.startswith("Refund") else "Noted."
+
+        memory = Memory(conversation=True, relations=True)
+        self.role = Role("desk", model=ScriptedModel(reply), tools=[refund], memory=memory)
+        self.runtime = runtime
+        fill(runtime)
+
+    def say(self, text):
+        return self.role.run(text, user="ada", conversation="c", runtime=self.runtime)
+
+    @property
+    def prompt(self):
+        return "\n".join(turn.text for turn in self.role.model.prompts[-1].turns)
+
+    def that_order(self):
+        self.say("Cancel that order.")
+        return re.search('{"phrase":"that order",(.*)}', self.prompt)[1]
+
+
+BOTH = '"unclear, may mean":["order:123","order:1234"]'
+
+
+@pytest.mark.parametrize(
+    ("unfinished", "meant"),
+    [
+        ("Refund order 1234.", BOTH),
+        ("Break order 1234.", BOTH),
+        ("Refund order secret-99.", '"unclear, may mean":["order:123"]'),
+        ("Refund order 123.", '"last named as":["order:123"]'),
+        ("Refund that order.", '"last named as":["order:123"]'),
+    ],
+)
+def test_a_turn_that_has_not_completed_casts_doubt(store_location, unfinished, meant):
+    with Runtime(None, store_location) as runtime:
+        desk = Desk(runtime)
+        desk.say("Where is order 123?")
+        assert desk.say(unfinished).status != "completed"
+        assert desk.that_order() == meant
+        assert unfinished not in desk.prompt and "secret" not in desk.prompt
+        desk.say("I mean order 123.")
+        assert desk.that_order() == '"last named as":["order:123"]'
+        runtime.forget("ada")
+        assert stored(runtime, Scope("ada")) == ""
+
+
+def test_a_late_approval_does_not_make_its_order_the_last_one_named(runtime):
+    desk = Desk(runtime)
+    waiting = desk.say("Refund order 123.")
+    desk.say("Meanwhile, where is order 1234?")
+    assert desk.role.approve(waiting.id, runtime=runtime).status == "completed"
+    assert desk.that_order() == BOTH
+
+
+def test_asking_again_means_the_order_that_was_meant_then(runtime):
+    desk = Desk(runtime)
+    desk.say("Where is order 123?")
+    old = desk.say("When does that order come?")
+    desk.say("Where is order 1234?")
+    desk.role.ask_again(old.id, "Be exact.", runtime=runtime)
+    assert '"last named as":["order:123"]' in desk.prompt
+
+
+def test_the_conversation_keeps_the_comment_of_asking_again(runtime):
+    desk = Desk(runtime)
+    old = desk.say("Where is order 123?")
+    desk.role.ask_again(old.id, "I meant order 1234. Never phone me.", runtime=runtime)
+    assert desk.that_order() == BOTH
+    assert '\n"Never phone me."\n' in desk.prompt  # as a pin
 
 
 def test_the_prompt_shows_doubt_and_only_the_users_own_relations(runtime):
@@ -244,6 +349,23 @@ def test_a_search_can_be_limited_to_entities(runtime):
     assert sources("order:123", base=Knowledge("notes", threshold=0.3)) == "a"
     with pytest.raises(ConfigError, match="about= is a list"):
         notes.search("When?", about="order:123", runtime=runtime)
+
+
+@pytest.mark.parametrize(
+    ("entity", "other", "passage"),
+    [
+        ("customer:Ann", "customer:Ann Lee", "Ann Lee's account is frozen."),
+        ("customer:张三", "customer:张三丰", "张三丰的账户已被冻结。"),
+        ("order:12345", "shipment:12345", "Shipment 12345 was lost."),
+    ],
+)
+def test_a_passage_about_another_known_entity_is_not_taken(runtime, entity, other, passage):
+    notes = Knowledge("notes")
+    notes.add({"note": passage}, runtime=runtime)
+    for each in (entity, other):
+        keeper.run([["add", [each, "in", "shop:1"], {"source": "x"}]], user="ada", runtime=runtime)
+    found = [notes.search("News?", about=[e], user="ada", runtime=runtime) for e in (entity, other)]
+    assert [len(each) for each in found] == [0, 1]
 
 
 @pytest.mark.parametrize("learn", [False, True])

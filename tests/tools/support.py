@@ -16,9 +16,12 @@ class Caller(Injected):
 
 @dataclass
 class PlainSite:
-    cache_scope: str = "ada"
+    caller: str = "ada"
     attempted: list = field(default_factory=list)
     spent: float = 0
+
+    async def cache_scope(self):
+        return self.caller
 
     async def controls(self):
         return Controls()
@@ -32,7 +35,7 @@ class PlainSite:
     async def attempt(self, tool, arguments, run):
         self.attempted.append(tool.name)
         self.spent += tool.price
-        return await run(Caller(self.cache_scope))
+        return await run(Caller(self.caller))
 
 
 def scripted(name, *outcomes, **options):

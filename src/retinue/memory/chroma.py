@@ -149,12 +149,17 @@ class Chroma:
         count: int,
         keywords: Keywords,
         entities: Sequence[str],
+        others: Sequence[str],
     ) -> list[tuple[Passage, float]]:
-        """The best of the passages about the entities, each with its score for the keywords."""
+        """The best of the passages about the entities, each with its score for the keywords.
+
+        The user's `others` are needed to tell Ann from Ann Lee.
+        """
+        names = Names([*others, *entities])
         passages: dict[str, Passage] = {}
         with self._reporting():
             for collection, where in self._visible(view, filters):
-                ids = _ids_about(collection, where, entities)
+                ids = _ids_about(collection, where, entities, names)
                 for start in range(0, len(ids), BATCH):
                     passages |= _read(collection, ids[start : start + BATCH], vector[0])
         texts = {id: each.text for id, each in passages.items()}
@@ -267,7 +272,7 @@ def _ids(collection: Any, where: dict[str, Any]) -> list[str]:
     return [] if collection is None else collection.get(where=where, include=[])["ids"]
 
 
-def _ids_about(collection: Any, where: Any, entities: Sequence[str]) -> list[str]:
+def _ids_about(collection: Any, where: Any, entities: Sequence[str], names: Names) -> list[str]:
     """The passages that name one of the entities, or have its id as metadata under its kind."""
     values = defaultdict[str, set[str | int]](set)
     for kind, id in map(split, entities):
@@ -284,7 +289,7 @@ def _ids_about(collection: Any, where: Any, entities: Sequence[str]) -> list[str
     tagged = _joined("$and", [each for each in (where, _joined("$or", tags)) if each])
     ids = _ids(collection, tagged)
     # Chroma's patterns only narrow the field. The rules that read a task have the last word.
-    names, wanted = Names(entities), set(map(identity, entities))
+    wanted = set(map(identity, entities))
     pattern = "(?i)" + "|".join(dict.fromkeys(pattern_for(split(each)[1]) for each in entities))
     likely = collection.get(where=where, where_document={"$regex": pattern}, include=[])["ids"]
     for start in range(0, len(likely), BATCH):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from retinue.memory.pins import pins_in
 from retinue.memory.scope import Scope
@@ -17,22 +17,42 @@ CONVERSATION = "conversation/"
 MAX_SAID_BYTES = 64 * 1024
 MAX_PINS = 1000
 
+_AGAIN = "I want another answer. My comment on that one: ", "\n\nHere is the request again."
+_TASK_BYTES_QUOTED = 2000
+_OPENING = "/opening"
+
+
+def turns_asking_again(task: str, reply: str, comment: str) -> list[dict[str, str]]:
+    """How the history of a run that asks again ends."""
+    return [
+        {"role": "user", "content": clip(task, _TASK_BYTES_QUOTED)},
+        {"role": "assistant", "content": reply},
+        {"role": "user", "content": comment.join(_AGAIN)},
+    ]
+
+
+def comment_in(history: Sequence[Mapping[str, str]]) -> str | None:
+    """None unless the run asks again."""
+    (start, end), last = _AGAIN, history[-1]["content"] if len(history) >= 3 else ""
+    return last[len(start) : -len(end)] if last.startswith(start) and last.endswith(end) else None
+
 
 @dataclass(frozen=True)
 class StoredTurn:
-    """One completed run."""
+    """One run. It has a reply only once it has completed."""
 
     id: str
     task: str
     reply: str
     pins: tuple[str, ...]
     expires: float
+    began: float = 0
 
     @classmethod
-    def of(cls, id: str, task: str, reply: str, lifetime: float) -> StoredTurn:
+    def of(cls, id: str, task: str, reply: str, lifetime: float, began: float = 0) -> StoredTurn:
         task, reply = clip(task, MAX_SAID_BYTES), clip(reply, MAX_SAID_BYTES)
         # Only the user's own words are pinned. A number in a reply may be a model's guess.
-        return cls(id, task, reply, pins_in(task), time.time() + lifetime)
+        return cls(id, task, reply, pins_in(task), time.time() + lifetime, began)
 
     @property
     def is_cut(self) -> bool:
@@ -51,10 +71,12 @@ class Summary:
 
 @dataclass(frozen=True)
 class _LogEntry:
-    """Both kinds share a topic, so that one read sees them at the same moment."""
+    """All kinds share a topic, so that one read sees them at the same moment."""
 
     turn: StoredTurn | None = None
     summary: Summary | None = None
+    opening: StoredTurn | None = None
+    """Written when a run begins, since it may wait or fail, and the user goes on talking."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +86,9 @@ class StoredConversation:
     """Those that the summary does not cover, oldest first."""
     older_pins: Sequence[str] = ()
     needless: Sequence[str] = ()
-    """The ids of all records but `turns`."""
+    """The ids of all records but `turns` and `unfinished`."""
+    unfinished: Sequence[StoredTurn] = ()
+    """What was said to runs that have not completed. No model is shown it."""
 
     def __bool__(self) -> bool:
         return bool(self.turns or self.summary)
@@ -76,6 +100,18 @@ class StoredConversation:
     @property
     def has_expired(self) -> bool:
         return not self.turns or self.turns[-1].expires <= time.time()
+
+    def as_seen_by(self, id: str, history: Sequence[Mapping[str, str]]) -> StoredConversation:
+        """Without the run's own turn and, if it asks again, without those after the old one."""
+        if comment_in(history) is None:
+            return replace(self, unfinished=[each for each in self.unfinished if each.id != id])
+        task, reply = (each["content"] for each in history[-3:-1])
+        start, reply = (
+            task[: _TASK_BYTES_QUOTED // 5],
+            clip(reply, MAX_SAID_BYTES),
+        )  # they may be cut
+        old = [n for n, t in enumerate(self.turns) if t.reply == reply and t.task.startswith(start)]
+        return replace(self, turns=self.turns[: old[-1] + 1] if old else (), unfinished=())
 
     def folded(self, id: str, turns: Sequence[StoredTurn], text: str) -> Summary:
         """The summary that takes the place of this one and of `turns`."""
@@ -99,7 +135,9 @@ class ConversationLog:
 
     async def read(self) -> StoredConversation:
         conversation = await self._all()
-        return StoredConversation() if conversation.has_expired else conversation
+        if conversation.has_expired:
+            return StoredConversation(unfinished=conversation.unfinished)
+        return conversation
 
     async def sweep(self) -> None:
         """Deletes the conversation if it has expired."""
@@ -114,15 +152,21 @@ class ConversationLog:
         entry = _LogEntry(turn=item) if isinstance(item, StoredTurn) else _LogEntry(summary=item)
         return self.topic.record(item.id, entry)
 
+    def opening_record(self, turn: StoredTurn) -> Record:
+        return self.topic.record(turn.id + _OPENING, _LogEntry(opening=turn))
+
     async def _all(self) -> StoredConversation:
         entries = await self.topic.all(self.store, self.space)
         summaries = [each.summary for each in entries if each.summary]
         turns = [each.turn for each in entries if each.turn]
-        if not summaries:
-            return StoredConversation(turns=turns)
-        last = summaries[-1]
+        last = summaries[-1] if summaries else Summary("", "", (), ())
         covered = set(last.replaces)
         needless = [each.id for each in summaries] + [t.id for t in turns if t.id in covered]
-        return StoredConversation(
-            last.text, [t for t in turns if t.id not in covered], last.pins, needless
-        )
+        unfinished, finished = [], covered | {each.id for each in turns}
+        for opening in (each.opening for each in entries if each.opening):
+            if opening.id in finished or opening.expires <= time.time():
+                needless.append(opening.id + _OPENING)
+            else:
+                unfinished.append(opening)
+        recent = [each for each in turns if each.id not in covered]
+        return StoredConversation(last.text, recent, last.pins, needless, unfinished)

@@ -89,10 +89,24 @@ _ANOTHER = re.compile(
     r"(?:^| )(?:other|another|new|different|second|\S*\d\S*|[另新] (?:[一外的个個] ){0,3}?)\s?$"
 )
 _NARROWED_BEFORE = re.compile(
-    r"(?:^| )(?:not|['\u2019] t(?: mean)?|不 是|[昨前] 天|上 (?:[周週次]|[个個] 月))"
-    r" (?:[下买買的] ){0,2}$"
+    r"(?:^| )(?:not|['\u2019] t(?: mean)?|不 是|另 外|其 [他它]|上 次|[之以] 前|最 早"
+    r"|[后後] [面来來]|[年月周週天日份]|(?:[周週]|星 期) \S|\d+ [号號]"
+    r"|(?<![我才刚剛好] )的) (?:[下买買的] ){0,2}$"
 )
-_NARROWED_AFTER = ("i ", "we ", "that ", "which ", "from ", "placed ", "for the ", "with the ")
+"""In Chinese, whatever ends in 的 describes the noun after it."""
+_MONTH_OR_DAY = (
+    "jan(?:uary)?|feb(?:ruary)?|march|april|may|june|july|aug(?:ust)?|sep(?:tember)?|oct(?:ober)?"
+    r"|nov(?:ember)?|dec(?:ember)?|[a-z]+day|\d\S*"
+)
+_NARROWED_AFTER = re.compile(
+    r"(?:i|we|that|which|where|from|placed|made|bought|dated|containing|without|last|yesterday"
+    r"|(?:before|after) (?:that|this|it|last)(?= (?:\W|one |$))|prior"
+    rf"|(?:for|with) (?:the|an?|my|\d\S*)|(?:in|on) (?:the )?(?:{_MONTH_OR_DAY})) "
+)
+_CORRECTION = re.compile(
+    r"(?:^| )(?:meant?|but|or|rather|actually|sorry|no|(?:, |[该該而] )是|或(?: 者)?)"
+    r" (?:(?:,|it|is|was|s|['\u2019]|#) ){0,4}$"
+)
 _THE_OTHER = re.compile(r"(?:^| )(?:(?:other|another|different) one|另 (?:外 )?一 [个個单單]) ")
 _PRONOUN = re.compile(r"(?:^| )(?:its?|(?<!其 )它) ")
 _AND = frozenset({",", "and", "or", "&", "、", "和", "与", "與", "及", "或", "跟", "#"})
@@ -205,6 +219,8 @@ class Names:
                     fitting = self._ids.at(tokens, position)[0]
                     if fitting or len(tokens[position]) >= SHORTEST_LOOSE_ID:
                         loose[tokens[position]] = fitting
+                    if not fitting and _may_replace(named, tokens, position):
+                        unread.add(kind_of(named[-1]))
             named += found
             position = max(end, position + 1)
         spaced = " ".join([*tokens, ""])
@@ -213,6 +229,12 @@ class Names:
         has_pronoun = bool(_PRONOUN.search(spaced))
         named = self._as_written([*dict.fromkeys(named)], text)
         return Mentions(named, shared, loose, [*dict.fromkeys(pointers)], has_pronoun, unread)
+
+    def as_doubts(self, said: Mentions) -> Mentions:
+        """Nothing in it counts as named, and no id comes out of it that was not known."""
+        loose = {each: [each] for each in said.entities if each in self._known}
+        unread = {kind_of(each) for each in said.entities if each not in self._known}
+        return Mentions([], {}, said.loose_ids | loose, [], False, said.unread_kinds | unread)
 
     def _as_written(self, named: list[str], text: str) -> list[str]:
         """An unknown id gets its capitals back, since a model may pass it on to a tool."""
@@ -323,6 +345,14 @@ def _may_be_id(tokens: list[str], start: int) -> bool:
     return not _is_other_number(tokens, start, start + 1)
 
 
+def _may_replace(named: list[str], tokens: list[str], start: int) -> bool:
+    """Whether a number may stand for the last one named, as in "order 12345, I mean 77777"."""
+    id = folded(split(named[-1])[1]) if named else None
+    if id is None or id == tokens[start] or len(tokens[start]) < SHORTEST_LOOSE_ID:
+        return False
+    return len(id) == len(tokens[start]) or bool(_CORRECTION.search(_behind(tokens, start)))
+
+
 def _is_other_number(tokens: list[str], start: int, end: int) -> bool:
     """Whether the words around it make it an amount, a postcode or the like."""
     before, rest = "".join(tokens[start - 1 : start]), _ahead(tokens, end)
@@ -343,7 +373,7 @@ def _pointer(tokens: list[str], start: int, end: int, kind: str, is_plural: bool
     else:
         is_weak, is_plural = bool(found["mine"]), bool({"些", "两", "兩"}.intersection(words))
     is_narrowed = bool(_NARROWED_BEFORE.search(behind[: found.start("words")]))
-    is_narrowed |= ahead.startswith(_NARROWED_AFTER)
+    is_narrowed |= bool(_NARROWED_AFTER.match(ahead))
     phrase = (" " if is_spaced else "").join(words)
     return [Pointer(phrase, kind, is_plural, is_weak, is_narrowed)]
 

@@ -9,7 +9,7 @@ from functools import cache
 from itertools import chain
 from typing import NamedTuple
 
-from retinue.memory.conversation import StoredConversation
+from retinue.memory.conversation import StoredConversation, StoredTurn
 from retinue.memory.entities import distinct, identity
 from retinue.memory.mentions import SHORTEST_LOOSE_ID, Mentions, Names, Pointer, kind_of
 from retinue.memory.relations import Relation, ends
@@ -92,10 +92,11 @@ class _Past:
     def __init__(
         self, names: Names, conversation: StoredConversation, history: Sequence[Mapping[str, str]]
     ) -> None:
-        self._find = cache(names.find)
+        self._names, self._find = names, cache(names.find)
+        self._conversation = conversation
         # What was summarised has lost its order, so it counts as one turn.
         older = "\n".join([*conversation.older_pins, conversation.summary])
-        stored = [older, *(f"{turn.task}\n{turn.reply}" for turn in conversation.turns)]
+        stored = [older, *map(_text, conversation.turns)]
         turns = zip(conversation.turns, stored[1:], strict=True)
         self._cut = {text for turn, text in turns if turn.is_cut}
         given: list[list[str]] = [[]]
@@ -114,8 +115,12 @@ class _Past:
         return found
 
     def since(self, pointer: Pointer) -> list[Mentions]:
-        """The last turn that names one of its kind, and those after it."""
-        return [self._find(turn) for turn in self._turns_since(pointer)]
+        """The last turn that names one of its kind, and those that ended or began after it."""
+        turns, unfinished = self._conversation.turns, self._conversation.unfinished
+        naming = (t for t in reversed(turns) if _of_kind(self._find(_text(t)).entities, pointer))
+        began = next((each.began for each in naming), 0)
+        later = [self._find(_text(each)) for each in (*turns, *unfinished) if each.began > began]
+        return [*map(self._find, self._turns_since(pointer)), *map(self._names.as_doubts, later)]
 
     def was_cut(self, pointer: Pointer) -> bool:
         """Whether one of those turns was too long to store, and so may have named another."""
@@ -141,6 +146,10 @@ class _Past:
 
     def _backwards(self, turns: Sequence[str]) -> Iterable[Mentions]:
         return map(self._find, reversed(turns))
+
+
+def _text(turn: StoredTurn) -> str:
+    return f"{turn.task}\n{turn.reply}"
 
 
 def _numbers(said: Mentions, listed: Sequence[str]) -> list[Reference]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from dataclasses import dataclass
 
 from retinue.protocol.errors import ConfigError, clip
@@ -11,6 +12,7 @@ from retinue.util.hashing import digest
 MAX_ID = 256
 USERS = "users"
 """Lists the spaces that hold memory, so that what has expired can be found."""
+_GENERATION = "generation"
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,15 @@ class Scope:
     def space(self) -> str:
         """All that the store remembers of one user. Runs without a user share one space."""
         return f"user/{digest(self.user)}"
+
+    async def generation(self, store: Store) -> str | None:
+        """Changes when the user is forgotten, so that no process uses what it has cached."""
+        if self.user is None:
+            return None
+        if (found := (await store.get(self.space, [_GENERATION]))[0]) is None:
+            await self.write(store, Record(_GENERATION, _GENERATION, secrets.token_hex(8)))
+            (found,) = await store.get(self.space, [_GENERATION])
+        return found
 
     async def write(self, store: Store, entry: Record) -> None:
         await store.commit(Commit(USERS, [Record(USERS, self.space, self.space)]))

@@ -11,8 +11,9 @@ from retinue.coordinator.runtime import Runtime, choose_runtime, driver_of
 from retinue.cost.budget import Budget, updated_budget
 from retinue.journal.records import RunState
 from retinue.journal.topics import INTENTS
+from retinue.memory.conversation import turns_asking_again
 from retinue.monitoring.feedback import give_feedback, require_text
-from retinue.protocol.errors import ConfigError, clip
+from retinue.protocol.errors import ConfigError
 from retinue.protocol.status import Status
 from retinue.roles.prompting.history import HISTORY
 from retinue.roles.team import Team
@@ -23,8 +24,6 @@ T = TypeVar("T")
 
 MAX_BYTES = 256 * 1024
 """Of the task, and of the old answer, which every model in the new run is shown."""
-_TASK_BYTES_QUOTED = 2000
-_REQUEST = "I want another answer. My comment on that one: {}\n\nHere is the request again."
 
 
 @dataclass(frozen=True)
@@ -62,9 +61,7 @@ class Again:
         (task,) = reader.values([entry.ref])
         history = [
             *shared.pop(HISTORY, ()),
-            {"role": "user", "content": clip(task.text, _TASK_BYTES_QUOTED)},
-            {"role": "assistant", "content": reader.output.text},
-            {"role": "user", "content": _REQUEST.format(comment)},
+            *turns_asking_again(task.text, reader.output.text, comment),
         ]
         return cls(reader.state, comment, run.board.read(TASK), shared, history)
 

@@ -52,9 +52,11 @@ class ToolInvocation:
         if reason := controls.why_forbidden(tool):
             # No rule applies: an alternative or an earlier result would work around the refusal.
             return self._failed(ToolFailure(reason, code="forbidden"))
+        is_scoped = tool.signature.injected and self._state.keeps_results
+        scope = await self._call_context.cache_scope() if is_scoped else ""
         try:
             tool._seen_with(controls.held).validate(self._arguments)
-            self._key = self._digest()
+            self._key = self._digest(scope)
         except Exception as error:
             # No rule applies: a stand-in would hide a mistake that the model can correct.
             return self._failed(ToolFailure(reason_of(tool, error), code="bad_arguments"))
@@ -189,8 +191,7 @@ class ToolInvocation:
         self._attempts.count += seen.attempts
         return seen
 
-    def _digest(self) -> str:
-        scope = self._call_context.cache_scope if self._tool.signature.injected else ""
+    def _digest(self, scope: str) -> str:
         text = json.dumps([scope, self._arguments], sort_keys=True, default=repr)
         return hashlib.sha256(text.encode()).hexdigest()
 

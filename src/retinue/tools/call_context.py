@@ -12,8 +12,7 @@ from retinue.tools.tool import Tool
 class CallContext(Protocol):
     """Where a call is made: the run that pays for it, approves it and journals it."""
 
-    @property
-    def cache_scope(self) -> str:
+    async def cache_scope(self) -> str:
         """Keeps apart the remembered results of tools that see the context."""
 
     async def controls(self) -> Controls: ...

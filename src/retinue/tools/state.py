@@ -38,12 +38,12 @@ class ToolState:
         self.health = _Health(tool)
         self.check_threads = Threads(THREADS_PER_TOOL)
         self._price = tool.price
-        self._keeps_results = bool(tool.cache) or any(r.kind == "last_good" for r in tool.rules)
+        self.keeps_results = bool(tool.cache) or any(r.kind == "last_good" for r in tool.rules)
         self._results: OrderedDict[Hashable, tuple[float, Any]] = OrderedDict()
         self._attempts: deque[_Attempt] = deque(maxlen=_RECENT_ATTEMPTS)
 
     def remember(self, key: Hashable, value: Any) -> None:
-        if self._keeps_results:
+        if self.keeps_results:
             self._results[key] = time.monotonic(), deepcopy(value)
             self._results.move_to_end(key)
             if len(self._results) > MAX_RESULTS:

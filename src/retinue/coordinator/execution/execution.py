@@ -264,13 +264,19 @@ class Execution:
                 await retry.load()
                 await self.moved.load()
                 self.retry, self._deliver = started.number, retry.deliver
+        is_turn, began = (
+            self.config.scope.conversation and not self.config.dry_run,
+            self._state.start.at,
+        )
+        if is_turn:
+            await self.memory.open_turn(TASK_REF, began)
         output = await StepContext(self, step_ids.ROOT, "user", replaying).run(
             self.resolved.team, TASK_REF
         )
         if retry:
             await retry.warn_of_leftovers(self.resolved.roles.values())
-        if self.config.scope.conversation and not self.config.dry_run:
-            await self.memory.keep_turn(TASK_REF, output)
+        if is_turn:
+            await self.memory.keep_turn(TASK_REF, output, began)
         return output
 
     async def _watch(self) -> None:

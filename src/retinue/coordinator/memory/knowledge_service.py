@@ -31,6 +31,7 @@ from retinue.memory.knowledge import (
     SearchAbout,
 )
 from retinue.memory.local_embedder import Vectors
+from retinue.memory.relations import read_relations
 from retinue.memory.remote_embedder import as_prompt, embed_remotely
 from retinue.memory.scope import Scope
 from retinue.models.caller import Models, ModelTarget
@@ -171,7 +172,9 @@ class KnowledgeService:
         keywords = Keywords.of(search.query, by_meaning=by_meaning)
         is_answered = any(each.similarity >= knowledge.threshold for each in neighbours)
         if entities:  # to be about one counts as a match by keywords
-            matches = await self._ask(base, "about", *asked, keywords, entities)
+            known = await read_relations(self._store, Scope(view.user).space) if view.user else []
+            others = [end for each in known for end in (each.subject, each.object)]
+            matches = await self._ask(base, "about", *asked, keywords, entities, others)
         elif not keywords.terms or (keywords.is_plain and is_answered):  # spares reading the base
             texts = {n: each.text for n, each in enumerate(neighbours)}
             matches = [

@@ -19,7 +19,7 @@ from retinue.cost.reservations.guard import Guard, forfeit
 from retinue.journal.topics import START, warning
 from retinue.journal.transcript.stored import SUMMARY_STEP
 from retinue.journal.transcript.writer import RequestLog, SharedParts
-from retinue.memory.conversation import ConversationLog, StoredConversation, StoredTurn
+from retinue.memory.conversation import ConversationLog, StoredConversation, StoredTurn, comment_in
 from retinue.memory.knowledge import KnowledgeRequest
 from retinue.memory.summary import Summariser
 from retinue.models.caller import Models, ModelTarget
@@ -38,6 +38,7 @@ from retinue.protocol.errors import (
 from retinue.protocol.events import Event
 from retinue.protocol.messages import ContextRef
 from retinue.roles.execution.task import Assignment, RunConfig
+from retinue.roles.prompting.history import HISTORY_REF
 from retinue.roles.role import Role
 from retinue.store.base import Claim, Commit, Hold, Settlement, Store
 from retinue.store.journal import Journal
@@ -103,18 +104,32 @@ class RunMemory:
     def _warn(self, text: str) -> None:
         self._board.journal.note(warning(text))
 
-    async def keep_turn(self, task: ContextRef, output: ContextRef) -> None:
+    async def open_turn(self, task: ContextRef, began: float) -> None:
+        """Lets later turns know what "that order" may mean, even if this one never completes."""
+        memories = (role.memory for role in self._resolved.roles.values() if role.memory)
+        if any(each.relations or each.about_entities for each in memories):
+            store, scope = self._board.journal.store, self._config.scope
+            turn = await self._turn(task, "", began)
+            await scope.write(store, ConversationLog.of(store, scope).opening_record(turn))
+
+    async def keep_turn(self, task: ContextRef, output: ContextRef, began: float) -> None:
         """Returns once the turn is stored and any summary is reserved, but not yet written."""
         store, scope = self._board.journal.store, self._config.scope
         role, log = SummarisingRole.of(self._resolved), ConversationLog.of(store, scope)
-        memory = role.summariser.memory
         await log.sweep()
-        said, reply = [(await self._board.read(ref)).text for ref in (task, output)]
-        turn = StoredTurn.of(self._config.nonce, said, reply, float(memory.lifetime))
+        turn = await self._turn(task, (await self._board.read(output)).text, began)
         await scope.write(store, log.record(turn))
         if role.summariser.due((await log.read()).turns):
             job = _SummaryJob(self._board.journal, self._config, self._services.models, role)
             await job.until_reserved(self._services.summaries.start(job.run()))
+
+    async def _turn(self, task: ContextRef, reply: str, began: float) -> StoredTurn:
+        said = (await self._board.read(task)).text
+        history = (await self._board.read(HISTORY_REF)).data if self._config.has_history else []
+        if comment := comment_in(history):
+            said = f"{said}\n{comment}"
+        lifetime = SummarisingRole.of(self._resolved).summariser.memory.lifetime
+        return StoredTurn.of(self._config.nonce, said, reply, float(lifetime), began)
 
     def close(self) -> None:
         if self._guard:

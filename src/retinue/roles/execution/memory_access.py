@@ -80,7 +80,8 @@ async def recall(task: Task, memory: Memory, query: str) -> list[tuple[str, Valu
     async def entities(earlier: Awaitable[StoredConversation]) -> TaskEntities:
         known = await _within(task, read_relations(store, scope.space)) if scope.user else []
         history = [] if task.history is None else task.history.data
-        return await asyncio.to_thread(entities_of, query, known, await earlier, history)
+        said = (await earlier).as_seen_by(task.config.nonce, history)
+        return await asyncio.to_thread(entities_of, query, known, said, history)
 
     async def passages(named: Awaitable[TaskEntities | None]) -> Any:
         if not memory.about_entities:

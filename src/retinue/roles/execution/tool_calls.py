@@ -107,10 +107,10 @@ class JournaledToolCall:
         task.trace(f"{self._name}({clip(to_json(self._arguments).decode(), 150)}) -> {outcome}")
         return seen
 
-    @property
-    def cache_scope(self) -> str:
+    async def cache_scope(self) -> str:
         config = self._task.config
-        return to_json([config.caller, config.scope.user]).decode()
+        generation = await config.scope.generation(self._task.journal.store)
+        return to_json([config.caller, config.scope.user, generation]).decode()
 
     async def controls(self) -> Controls:
         return await self._task.controls()
