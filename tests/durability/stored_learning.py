@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from retinue import (
     Context,
+    Exits,
     NearCopies,
     Planner,
     Requires,
@@ -16,6 +17,7 @@ from retinue import (
     role,
     tool,
 )
+from retinue.evaluation import Case, evaluate
 from retinue.monitoring import Monitor, give_feedback
 from retinue.testing import ScriptedModel
 
@@ -53,12 +55,23 @@ picker = ScriptedModel(lambda _: {"choice": {"action": "a", "variables": {}}})
 ways = [Template(name, description="Answers.", result=name) for name in "ab"]
 desk = Planner(Role("lead", model=picker, learn=True), templates=ways)
 
+overconfident = ScriptedModel(lambda _: {"answer": "billing", "confidence": 0.9})
+
+
+def sorter(floor):
+    return Role("sorter", model=overconfident, exits=Exits(min_confidence=floor), learn=True)
+
 
 def fill(store):
     with Runtime(None, store, after_run=[Monitor()]) as runtime:
         for number in range(6):
             run = desk.run("Help.", run_id=f"desk-{number}", runtime=runtime, **ACME)
             give_feedback(runtime, run.id, float(run.output == "b"))
+        cases = [
+            Case(str(n), ["billing", "sales"][n % 2], caller=ACME["caller"]) for n in range(30)
+        ]
+        for trial in evaluate(sorter(0), cases, runtime=runtime).trials:
+            runtime.delete(trial.run.id)  # its label stays
         for name in ("link", "ask", "lawyer"):
             clerk.run(name, run_id=name, runtime=runtime, **ACME)
         clerk.run(ATTACK.format("password"), run_id="blocked", runtime=runtime, **ACME)

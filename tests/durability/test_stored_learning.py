@@ -8,7 +8,7 @@ import pytest
 from retinue.learning import signatures
 from retinue.monitoring import give_feedback, metrics, stats
 from tests.durability.dumps import dump_name, load
-from tests.durability.stored_learning import ACME, ATTACK, clerk, desk
+from tests.durability.stored_learning import ACME, ATTACK, clerk, desk, sorter
 from tests.durability.support import ROOT
 
 FOLDER = ROOT / "tests" / "fixtures" / "format-2-learning"
@@ -29,6 +29,10 @@ def test_the_evidence_still_decides_and_is_still_frozen(old):
     assert desk.run("Help.", runtime=old, **ACME).output == "b"
     (learned,) = (each for each in stats(old).learned if each.kind == "template")
     assert (learned.tenant, learned.runs, learned.frozen) == ("acme", 6, True)
+
+
+def test_the_labels_still_calibrate(old):
+    assert "confidence of 0.5 is below" in sorter(0.85).run("Hi", runtime=old, **ACME).reason
 
 
 def test_a_signature_still_catches_a_copy(old, monkeypatch):

@@ -2,7 +2,10 @@ from retinue import Planner, Role, Template
 from retinue.coordinator.runtime import driver_of
 from retinue.learning.evidence import Evidence, Subject, Trial
 from retinue.monitoring import give_feedback, stats
+from retinue.roles.planning.learned import subject_of
 from retinue.testing import ScriptedModel
+
+WAYS = subject_of("lead", [Template("a", description="Answers.", result="a")])
 
 
 def pick(name):

@@ -20,7 +20,7 @@ from retinue import (
 from retinue.evaluation import replay
 from retinue.monitoring import give_feedback, stats
 from retinue.testing import ScriptedModel, call_tool
-from tests.learning.support import answers_by_template, learned, pick, scored, teach, trials
+from tests.learning.support import WAYS, answers_by_template, learned, pick, scored, teach, trials
 from tests.teams.helpers import asked, scripted
 
 
@@ -33,9 +33,18 @@ def test_the_best_of_three_is_found_and_found_again_after_a_swap(choices):
 
 
 def test_feedback_moves_alternative_templates(any_runtime):
-    teach(any_runtime, ("template", "lead: a"), [("a", 0)] * 30 + [("b", 1)] * 30)
+    teach(any_runtime, WAYS, [("a", 0)] * 30 + [("b", 1)] * 30)
     assert scored(answers_by_template("a", "b"), any_runtime, lambda _: 0.5, 2) == ["b", "b"]
     assert [each.outcome for each in trials(any_runtime, "template")[-3:]] == [1, 0.5, 0.5]
+
+
+@pytest.mark.parametrize("names", ["ba", "zab"])
+def test_what_was_learned_outlasts_a_new_order_of_templates(runtime, names):
+    scored(answers_by_template("a", "b"), runtime, lambda output: output == "b", 20)
+    runtime.freeze_learning()
+    templates = [Template(name, description="Answers.", result=name) for name in names]
+    team = Planner(scripted("lead", lambda _: pick("a"), learn=True), templates=templates)
+    assert team.run("Help.", runtime=runtime).output == "b"
 
 
 def test_a_template_for_another_request_is_never_taken(runtime):
@@ -78,16 +87,16 @@ def test_a_template_that_fails_falls_behind_with_no_feedback(runtime):
 
 def test_an_alternative_whose_tool_is_off_is_passed_over(runtime):
     team = two_ways(service("old", []), service("new", []))
-    teach(runtime, ("template", "lead: a"), [("a", 0), ("b", 1)] * 30)
+    teach(runtime, WAYS, [("a", 0), ("b", 1)] * 30)
     runtime.switch("new", False)
     assert team.run("Help.", runtime=runtime).output == "old"
 
 
 def test_a_resume_and_a_replay_keep_the_choice_whatever_was_learned_since(runtime):
     team = two_ways(service("old", [], approval=True), service("new", []))
-    teach(runtime, ("template", "lead: a"), [("a", 1), ("b", 0)] * 30)
+    teach(runtime, WAYS, [("a", 1), ("b", 0)] * 30)
     waiting = team.run("Help.", runtime=runtime)
-    teach(runtime, ("template", "lead: a"), [("a", 0), ("b", 1)] * 30)
+    teach(runtime, WAYS, [("a", 0), ("b", 1)] * 30)
     run = team.approve(waiting.id, runtime=runtime)
     assert run.output == replay(team, run).output == "old"
 
@@ -144,8 +153,12 @@ def test_a_demoted_tool_is_still_tried_and_no_alternative_twice(runtime):
         caller_of(service("main", calls, on_error=rules)).run("", runtime=runtime).output == "main"
     )
     broken = service("main", calls, fails=True, on_error=rules)
-    assert caller_of(broken).run("", runtime=runtime).output == "nothing"
+    demoted = caller_of(broken).run("", runtime=runtime)
     assert calls == ["spare", "main"] * 2
+    runtime.reset_learning()
+    runtime.freeze_learning()
+    assert demoted.output == caller_of(broken).run("", runtime=runtime).output == "made up"
+    assert calls[4:] == ["main", "spare"]
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,21 @@
 """A confidence that is calibrated on scores, and one question below the floor."""
 
 import random
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 import pytest
 
 from benchmarks.calibration import calibration_error
-from retinue import Cause, ConfigError, Exits, FanOut, Limits, Role
+from retinue import Cause, ConfigError, Exits, FanOut, Limits, Pipeline, Role, role
 from retinue.evaluation import Case, evaluate, replay
 from retinue.learning.calibration import Calibration
 from retinue.learning.evidence import Trial
 from retinue.monitoring import give_feedback
 from retinue.protocol.chat import Answer
 from tests.learning.support import learned, scored, trials
+from tests.screening.support import by_word
 from tests.teams.helpers import asked, scripted
 
 
@@ -145,6 +147,40 @@ def test_an_evaluation_labels_each_case_once_even_below_the_floor(runtime):
         evaluate(judge(0.85), cases, repeat=2, runtime=runtime)
     found = sorted((each.confidence, each.outcome) for each in trials(runtime, "confidence"))
     assert found == [(0.4, 0), (0.5, 1), (0.9, 1), (0.95, 0)]
+
+
+def test_a_comparison_gives_no_labels(runtime):
+    @role
+    def broken(task: str) -> str:
+        return "wrong"
+
+    cases = [Case("0.9", expect="0.9")]
+    evaluate(judge(0), cases, runtime=runtime)
+    evaluate(judge(0), cases, against=Pipeline(judge(0), broken), runtime=runtime)
+    assert [each.outcome for each in trials(runtime, "confidence")] == [1]
+
+
+@pytest.mark.parametrize(("scores", "label"), [([1, 0], 0), ([0, 1], 0), ([1, 0, 1], 1)])
+def test_an_answer_is_right_if_most_of_its_scores_say_so(runtime, scores, label):
+    run = judge(0).run("0.9", runtime=runtime)
+    for score in scores:
+        give_feedback(runtime, run.id, score)
+    assert [each.outcome for each in trials(runtime, "confidence")] == [label]
+
+
+def test_a_complaint_about_missing_items_does_not_label_the_one_that_was_answered(runtime):
+    team = FanOut(judge(0, screen=[by_word]), on_error="keep")
+    run = team.run(["0.9", "BLOCK"], runtime=runtime)
+    give_feedback(runtime, run.id, 0)
+    assert (len(run.failures), trials(runtime, "confidence")) == (1, [])
+
+
+def test_a_model_with_other_settings_has_its_own_labels(runtime, model):
+    for temperature in (0, 0, 1):
+        each = replace(model, settings={"temperature": temperature})
+        asked = Role("judge", model=each, exits=Exits(min_confidence=0), learn=True)
+        give_feedback(runtime, asked.run("Is it?", runtime=runtime).id, 1)
+    assert sorted(each.runs for each in learned(runtime, "confidence")) == [1, 2]
 
 
 BY_TOKENS = Exits(min_confidence=0.8, signal="probability")

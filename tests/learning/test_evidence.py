@@ -7,7 +7,7 @@ from retinue.coordinator.runtime import driver_of
 from retinue.evaluation import Case, evaluate
 from retinue.learning import evidence
 from retinue.monitoring import give_feedback, stats
-from tests.learning.support import answers_by_template, learned, scored, teach, trials
+from tests.learning.support import WAYS, answers_by_template, learned, scored, teach, trials
 
 ACME, RIVAL = {"tenant": "acme"}, {"tenant": "rival"}
 TEAM = answers_by_template("a", "b")
@@ -58,7 +58,7 @@ def test_a_run_counts_once_however_much_feedback_it_has(runtime):
 
 
 def test_frozen_evidence_is_used_with_no_exploring_and_does_not_change(runtime):
-    teach(runtime, ("template", "lead: a"), [("a", 1), ("a", 0), ("b", 1)])
+    teach(runtime, WAYS, [("a", 1), ("a", 0), ("b", 1)])
     runtime.freeze_learning()
     assert scored(TEAM, runtime, lambda _: 0, 10) == ["b"] * 10
     assert [(each.runs, each.frozen) for each in learned(runtime, "template")] == [(3, True)]
@@ -78,7 +78,7 @@ def test_one_tenant_can_be_frozen(runtime):
 
 
 def test_an_evaluation_uses_the_ranking_and_leaves_it_as_it_was(runtime):
-    teach(runtime, ("template", "lead: a"), [("a", 0), ("b", 1)])
+    teach(runtime, WAYS, [("a", 0), ("b", 1)])
     result = evaluate(TEAM, [Case("Help.", expect="b")], repeat=8, runtime=runtime)
     assert [each.outcome for each in result.trials] == ["passed"] * 8
     assert len(trials(runtime, "template")) == 2
@@ -86,9 +86,9 @@ def test_an_evaluation_uses_the_ranking_and_leaves_it_as_it_was(runtime):
 
 def test_only_the_latest_trials_are_kept(runtime):
     count = evidence.MAX_TRIALS + 150
-    teach(runtime, ("template", "lead: a"), [("a", 1)] * count)
+    teach(runtime, WAYS, [("a", 1)] * count)
     space = evidence.Evidence(None, "").space
-    page = driver_of(runtime).with_store(lambda store: store.scan(space, "template/lead: a"))
+    page = driver_of(runtime).with_store(lambda store: store.scan(space, WAYS.topic.name))
     assert len(page.bodies) == evidence.MAX_TRIALS
     assert trials(runtime, "template")[-1].run == f"taught {count - 1}"
 

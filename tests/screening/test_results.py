@@ -154,3 +154,19 @@ def test_code_cannot_go_on_from_a_broken_check(runtime):
     assert "division by zero" in run.warnings[0]
     assert caller(fetch).resume(run.id, runtime=runtime).output == "page"
     assert calls == ["fetch"]
+
+
+@pytest.mark.parametrize("guarded", ["wiki", "fetch"])
+@pytest.mark.parametrize(
+    "alternative",
+    [fetcher("BLOCK"), fetcher(ToolError("Down."), on_error={"*": OnError.default("BLOCK")})],
+)
+def test_what_an_alternative_gives_is_screened_under_both_names(runtime, guarded, alternative):
+    @tool(on_error={"*": OnError.use(alternative)})
+    def wiki() -> str:
+        raise ToolError("Down.")
+
+    def check(text, tool):
+        return by_word(text) if tool == guarded else None
+
+    assert caller(wiki, check).run("Go", runtime=runtime).output.startswith("screened")

@@ -6,10 +6,11 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean
+from statistics import fmean, median_low
 from typing import NamedTuple, cast
 
 from retinue.journal.feedback import read_feedback
+from retinue.journal.losses import read_losses
 from retinue.journal.records import Choice, RunState
 from retinue.journal.topics import CHOICES
 from retinue.learning.evidence import Evidence, Kind, Subject, Trial, tenant_of
@@ -85,7 +86,8 @@ async def label_answers(store: Store, state: RunState, scores: Sequence[Score], 
         return
     last: dict[str, Choice] = {}
     had_several: set[str] = set()
-    async for page in Journal(store, state.start.id).pages(CHOICES):
+    journal = Journal(store, state.start.id)
+    async for page in journal.pages(CHOICES):
         for choice in (each for each in page if each.kind == "confidence"):
             if last.get(choice.role, choice).step != choice.step:
                 had_several.add(choice.role)
@@ -93,11 +95,12 @@ async def label_answers(store: Store, state: RunState, scores: Sequence[Score], 
     evidence = Evidence(store, tenant_of(state.start.caller))
     for role in last.keys() - had_several:
         choice = last[role]
-        # Nobody was given an answer below the floor, so only a score that names the role counts.
-        was_given = choice.worked and state.ending.status is Status.COMPLETED
+        failures, _ = await read_losses(journal, state)
+        # If it was held back, or other work is missing, the score must name the role.
+        was_given = choice.worked and state.ending.status is Status.COMPLETED and not failures
         given = [s.value for s in scores if s.bears_on(choice) and (was_given or s.about)]
         if given:
-            label = Trial(key, choice.option, fmean(given), choice.confidence, state.start.at)
+            label = Trial(key, choice.option, median_low(given), choice.confidence, state.start.at)
             await evidence.add(_subject(choice), [label])
 
 

@@ -139,7 +139,9 @@ class Evaluator:
             with suppress(StoreError):
                 self._suite.driver.with_store(lambda store: store.drop(self._budget.ledger))
         # Afterwards, so that every case was run under the same calibration.
-        if any(r.learn for t in self._suite.resolved_teams.values() for r in t.roles.values()):
+        # In a comparison, a team that is only being tried would label the roles of the one in use.
+        learns = any(r.learn for t in self._suite.resolved_teams.values() for r in t.roles.values())
+        if learns and len(candidates) == 1:
             self._suite.driver.with_store(label_trials, self._trials)
         return self.evaluation
 

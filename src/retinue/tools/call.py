@@ -42,7 +42,7 @@ class ToolInvocation:
         self._filter = serves or OutcomeFilter(tool._fields, controls.held)
         self._attempts = Attempts(tool, arguments, call_context, self._state, self._filter)
         self._key = ""
-        self._tried_first: list[Tool] = []
+        self._tried_first: dict[Tool, Observation] = {}
 
     async def observe(self) -> Observation:
         return replace(await self._decide(), attempts=self._attempts.count)
@@ -92,8 +92,8 @@ class ToolInvocation:
         ranked = await self._call_context.ranked(tool, [tool, *tool.rules[0].tools]) or [tool]
         for other in ranked[: ranked.index(tool)]:
             self._state.health.doubt()
-            self._tried_first.append(other)
             seen = await self._call(other, self._arguments, self._filter)
+            self._tried_first[other] = seen
             if served := await self._served_by(other, seen, takes_stand_ins=False):
                 return served
         return None
@@ -144,13 +144,16 @@ class ToolInvocation:
     async def _use(
         self, others: tuple[Tool, ...], failure: ToolFailure
     ) -> Observation | ToolFailure:
-        left = [each for each in others if each not in self._tried_first]
+        # One that went first is not called again, but its stand-in may be all that there is.
+        gave_nothing = {each for each, seen in self._tried_first.items() if not seen.stand_in}
+        left = [each for each in others if each not in gave_nothing]
         left.sort(key=lambda each: self._states.of(each).rank())
         for other in await self._call_context.ranked(self._tool, left) or left:
             # An idempotency key protects a repeat at one service, not a second try at another.
             if self._attempts.effect_in_doubt:
                 return self._failed(failure, action="hand_over")
-            seen = await self._call(other, self._arguments, self._filter)
+            earlier = self._tried_first.get(other)
+            seen = earlier or await self._call(other, self._arguments, self._filter)
             if seen.action in ("abort", "hand_over") or seen.stand_in == "skipped":
                 self._note(other, seen.code)
                 return self._adopt(seen)
@@ -170,9 +173,8 @@ class ToolInvocation:
         if seen.ok and (takes_stand_ins or not seen.stand_in):
             try:
                 given = Result(seen.value, (*seen.left_out,), seen.beside)
-                served = _holding(
-                    self._adopt(seen), self._visible(await self._attempts.accept(given))
-                )
+                adopted = replace(self._adopt(seen), served_by=seen.served_by or other.name)
+                served = _holding(adopted, self._visible(await self._attempts.accept(given)))
             except ToolFailure as refusal:
                 code = refusal.code
         self._note(other, code)

@@ -9,6 +9,7 @@ from retinue.journal.topics import warning
 from retinue.learning.calibration import MIN_LABELS, Calibration
 from retinue.learning.evidence import Subject
 from retinue.models.model import Model
+from retinue.models.scripted import ScriptedModel
 from retinue.protocol.chat import Answer
 from retinue.protocol.errors import Stop
 from retinue.protocol.status import Cause
@@ -16,6 +17,7 @@ from retinue.roles.execution.learned import note_choice
 from retinue.roles.execution.task import Task
 from retinue.roles.output_type import OutputType
 from retinue.roles.prompting.drafts import Draft, stated_confidence
+from retinue.roles.prompting.request_keys import model_key
 from retinue.roles.role import Role
 from retinue.util.hashing import digest
 
@@ -44,7 +46,8 @@ async def confidence_in(
     if not role.learn:
         return given
     # Another model, or another prompt, gives the same number another meaning.
-    version = digest(role.instructions, OutputType.of(role.output).schema, signal)[:6]
+    key = None if isinstance(model, ScriptedModel) else model_key(model)  # a script's is random
+    version = digest(key, role.instructions, OutputType.of(role.output).schema, signal)[:6]
     subject = Subject("confidence", f"{task.name} on {model.name} ({version})")
 
     async def calibrate() -> float:

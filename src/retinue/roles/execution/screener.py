@@ -38,6 +38,12 @@ class Incoming(NamedTuple):
     """In words, such as "the task"."""
     text: str
     tool: str | None = None
+    alternative: str | None = None
+    """The one that gave the text in the tool's place."""
+
+    @property
+    def tools(self) -> list[str | None]:
+        return [self.tool, self.alternative] if self.alternative else [self.tool]
 
 
 class Screener:
@@ -51,7 +57,7 @@ class Screener:
 
     async def verdict(self, task: Task, incoming: Incoming) -> Screened:
         """Named by the text, so a role that is given it again neither checks nor asks again."""
-        content = digest(task.name, incoming.tool, incoming.text)
+        content = digest(task.name, *incoming.tools, incoming.text)
         async with self._turns.setdefault((task.config.nonce, content), asyncio.Lock()):
             block = None
             for attempt in itertools.count():
@@ -74,7 +80,9 @@ class Screener:
     async def _judge(self, task: Task, incoming: Incoming, id: str, retry: int) -> Screened:
         found: dict[str, list[str]] = {"block": [], "ask": [], "flag": []}
         for check, wants_tool in self._functions:
-            if given := await self._call(task, check, wants_tool, incoming):
+            ways = [{"tool": each} for each in incoming.tools] if wants_tool else [{}]
+            verdicts = [await self._call(task, check, keywords, incoming) for keywords in ways]
+            for given in dict.fromkeys(filter(None, verdicts)):
                 found[given.action].append(_one_line(given.reason))
             if found["block"]:
                 await self.remember(task, incoming)
@@ -91,9 +99,9 @@ class Screener:
         return SCREENED.parse(rival) if rival else verdict
 
     async def _call(
-        self, task: Task, check: CheckFunction, wants_tool: bool, incoming: Incoming
+        self, task: Task, check: CheckFunction, keywords: dict[str, str | None], incoming: Incoming
     ) -> Screen | None:
-        call = partial(check, incoming.text, **({"tool": incoming.tool} if wants_tool else {}))
+        call = partial(check, incoming.text, **keywords)
         try:
             given = await call_within(CHECK_SECONDS, call, self._threads, task.waiting())
         except TimeoutError:

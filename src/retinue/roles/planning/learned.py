@@ -12,6 +12,7 @@ from retinue.roles.execution.learned import ranked
 from retinue.roles.execution.task import Task
 from retinue.roles.planning.plan import Plan
 from retinue.roles.planning.template import Template
+from retinue.util.hashing import digest
 
 
 def alternatives_to(name: str, templates: Sequence[Template]) -> list[Template]:
@@ -23,7 +24,9 @@ def alternatives_to(name: str, templates: Sequence[Template]) -> list[Template]:
 
 
 def subject_of(lead: str, alternatives: Sequence[Template]) -> Subject:
-    return Subject("template", f"{lead}: {alternatives[0].name}")
+    """Named by what they share, so that their order and their number can change."""
+    first = alternatives[0]
+    return Subject("template", f"{lead} ({digest(first.description, first._schema)[:6]})")
 
 
 async def ranked_plans(task: Task, plan: Plan, templates: Sequence[Template]) -> list[Plan]:
