@@ -14,6 +14,7 @@ from retinue.evaluation.results import Comparison
 from retinue.evaluation.views import wording
 from retinue.reports.formats import format_seconds
 from retinue.service.http.redaction import redacted_run
+from retinue.testing import ModelError, ScriptedModel
 from tests.cli.conftest import cli, teams, write  # noqa: F401
 from tests.reports import samples
 from tests.reports.test_html import Page, page_of
@@ -138,3 +139,18 @@ def test_a_run_on_ray_and_redis_has_the_same_report(local_ray, redis_url, model,
     text = page_of(run).text
     assert "Completed, with 1 warning" in text and "Its input text 18" in text
     assert f"retinue resume {run.id} --retry-failed" in text
+
+
+def fussy(prompt):
+    is_bad = prompt.turns[0].text == "bad"
+    return ModelError("refused", kind="rejected", maybe_billed=False) if is_bad else "ok"
+
+
+def test_an_item_of_a_list_has_one_number_everywhere():
+    team = FanOut(Role("reader", model=ScriptedModel(fussy)), width="full")
+    run = samples.run_of(team, ["first", "bad", "third"])
+    assert run.reason.startswith("1 of 3 items did not finish. Item 1: ")
+    assert [each.key for each in run.failures] == [1]
+    assert [each.outcome for each in run.transcript(item=1)] == ["failed"]
+    assert "item 1: reader got no answer" in words(run)
+    assert "item 1 reader reader got no answer" in page_of(run).text

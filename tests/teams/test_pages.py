@@ -151,7 +151,7 @@ def test_a_stopped_run_has_rows_and_redoes_only_its_failures(runtime):
     echo = Role("echo", model=ScriptedModel(answer), instructions="Echo.")
     task = [str(n) for n in range(40)]
     stopped = FanOut(echo).run(task, runtime=runtime)
-    assert "2 of 40 items did not finish. Item 8" in stopped.reason
+    assert "2 of 40 items did not finish. Item 7:" in stopped.reason
     outputs = [row["output"] for row in stopped.rows()]
     assert outputs == [None if n in broken else f"<{n}>" for n in range(40)]
     team = FanOut(echo, on_error="keep")

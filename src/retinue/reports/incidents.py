@@ -48,8 +48,6 @@ class ToolUse(NamedTuple):
 
 
 def failure_name(unit: str, key: Value, role: str) -> str:
-    if unit == "item" and type(key.data) is int:  # a reason counts items from 1, and a key from 0
-        return f"item [{key.data}]"
     return role if key.data is None else f"{unit} {key.text}"
 
 

@@ -200,7 +200,8 @@ def _check(verdict: Verdict, check: Check) -> RenderableType:
             f"reference: {clip(case.reference, 120)}",
             f"candidate: {clip(case.candidate, 120)}",
         )
-        lines.append(plain(f"They differed on item {case.position}: {clip(case.item, 120)}"))
+        where = f"the item at position {case.position}"  # which in a dict is not its key
+        lines.append(plain(f"They differed on {where}: {clip(case.item, 120)}"))
         lines += [indented(plain(each)) for each in answers]
     return Group(
         plain(f"{verdict.team}: {counted(verdict.items, 'item')}, checked", "bold"), *lines

@@ -152,9 +152,9 @@ class Stage:
         if items.count == 1 or stop.cause is Cause.PERSON:
             return stop
         position = next(n for n, each in stops() if each is stop)
-        label = (await items.keys([position]))[0].text if items.is_dict else position + 1
+        (key,) = await items.keys([position])
         summary = f"{sum(1 for _ in stops()):,} of {items.count:,} items did not finish."
-        reason = f"{summary} Item {label}: {stop.reason}"
+        reason = f"{summary} Item {key.text}: {stop.reason}"
         return Stop(stop.cause, reason, stop.handover, stop.limit)
 
     async def _results(
