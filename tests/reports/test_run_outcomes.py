@@ -154,3 +154,29 @@ def test_an_item_of_a_list_has_one_number_everywhere():
     assert [each.outcome for each in run.transcript(item=1)] == ["failed"]
     assert "item 1: reader got no answer" in words(run)
     assert "item 1 reader reader got no answer" in page_of(run).text
+
+
+def nested():
+    split = role(lambda text: text.split(","), name="split")
+    inner = FanOut(Role("reader", model=ScriptedModel(fussy)), width="full", on_error="keep")
+    return FanOut(Pipeline(split, inner))
+
+
+@pytest.mark.parametrize("is_second", [False, True])
+@pytest.mark.parametrize("keys", [(0, 1, 2), ("ann", "bob", "cy")])
+def test_a_nested_failure_is_named_with_its_outer_item(keys, is_second):
+    task = ["a,b,bad", "c,d", "e,f,bad"]
+    team = (
+        Pipeline(FanOut(role(lambda text: text, name="same")), nested()) if is_second else nested()
+    )
+    run = samples.run_of(team, dict(zip(keys, task, strict=True)) if keys[0] else task)
+    assert [each.key for each in run.failures] == [2, 2]
+    warning, _, listed = words(run).partition("What did not finish")
+    for text in warning, listed, section(page_of(run), "What did not finish", "Estimate against"):
+        assert sorted(re.findall(r"item 2 in item (\w+)", text)) == [str(keys[0]), str(keys[2])]
+
+
+def test_the_key_of_an_outer_item_is_redacted():
+    run = samples.run_of(nested(), {"ann": "a,bad"})
+    text = page_of(redacted_run(run, lambda text: re.sub(r"\bann\b", "[hidden]", text))).text
+    assert text.count("item 1 in item [hidden]") == 2 and not re.search(r"\bann\b", text)

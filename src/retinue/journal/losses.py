@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from itertools import islice
 
+from retinue.blackboard.board import Board
+from retinue.blackboard.values import Codec, Value
 from retinue.journal.records import Cut, FailureList, RunState
 from retinue.journal.topics import CUTS, FAILURES, RETRIES, WARNINGS
+from retinue.journal.transcript.items import Items
 from retinue.protocol.errors import clip
 from retinue.protocol.status import Status
 from retinue.store.journal import Journal
@@ -26,20 +30,37 @@ async def read_losses(journal: Journal, state: RunState) -> tuple[list[FailureLi
     if lists and is_completed and (retries := await journal.all(RETRIES, last=1)):
         lists = [each for each in lists if each.retry == retries[0].number]
     lists = [each for each in lists if each.failures]
-    return lists, [*_of_failures(lists), *_of_cuts(cuts), *written]
+    kept = [each async for each in _of_failures(Board(journal, Codec()), lists)]
+    return lists, [*kept, *_of_cuts(cuts), *written]
 
 
-def _of_failures(lists: Iterable[FailureList]) -> Iterator[str]:
+async def outer_keys(board: Board, lists: Iterable[FailureList]) -> dict[str, list[Value]]:
+    """By each list's step: the keys of the items that it lies in, outermost first."""
+    items = await Items.load(board)
+    return {each.step: await items.stored_keys(items.around(each.step)) for each in lists}
+
+
+def failure_names(
+    lists: Iterable[FailureList], outer: Mapping[str, list[Value]], show: Callable[[str], str]
+) -> Iterator[str]:
+    """As in "item 2 in item 0". `show` masks or shortens each key."""
+    for each in lists:
+        where = "".join(f" in item {show(key.text)}" for key in outer.get(each.step, [])[::-1])
+        for key, role, _ in each.failures:
+            yield (role if key.data is None else f"{each.unit} {show(key.text)}") + where
+
+
+async def _of_failures(board: Board, lists: Iterable[FailureList]) -> AsyncIterator[str]:
     by_team: defaultdict[str, list[FailureList]] = defaultdict(list)
     for each in lists:
         if each.is_kept:
             by_team[each.team].append(each)
     for team, group in by_team.items():
         failures = [failure for each in group for failure in each.failures]
-        keys = [
-            role if key.data is None else clip(key.text, 40)
-            for key, role, _ in failures[:_KEYS_NAMED]
-        ]
+        outer = await outer_keys(board, group[:_KEYS_NAMED])
+        keys = [*islice(failure_names(group, outer, lambda key: clip(key, 40)), _KEYS_NAMED)]
+        if not any(outer.values()):  # the sentence says what they are the keys of
+            keys = [name.removeprefix(f"{group[0].unit} ") for name in keys]
         keys += [f"and {len(failures) - len(keys):,} more"] * (len(failures) > len(keys))
         how_many = counted(len(failures), group[0].unit)
         if len(group) == 1:

@@ -7,9 +7,9 @@ from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
 from retinue.blackboard.board import Board
-from retinue.blackboard.values import Value
 from retinue.journal import step_ids
 from retinue.journal.fan_outs import fan_out_records
+from retinue.journal.losses import failure_names, outer_keys
 from retinue.journal.reader import RunReader
 from retinue.journal.topics import DECISIONS, MESSAGES, PENDING
 from retinue.journal.transcript.disclosure import Disclosure
@@ -47,10 +47,6 @@ class ToolUse(NamedTuple):
     seconds: float
 
 
-def failure_name(unit: str, key: Value, role: str) -> str:
-    return role if key.data is None else f"{unit} {key.text}"
-
-
 def failed_items(reader: RunReader, disclosure: Disclosure) -> Listing[FailedItem]:
     """A subtask has no position, so only its name and reason are known."""
     every = (
@@ -62,9 +58,9 @@ def failed_items(reader: RunReader, disclosure: Disclosure) -> Listing[FailedIte
         return Listing([], 0)
     places = [(each.step, position) for each, position, _ in chosen if position is not None]
     inputs, answers = _inputs(reader, places), _answers(reader, places, disclosure)
-    items = []
-    for each, position, (key, role, reason) in chosen:
-        name = failure_name(each.unit, key, role)
+    outer = reader.fetch(lambda board: outer_keys(board, reader.failures[:MAX_FAILURES]))
+    names, items = failure_names(reader.failures, outer, disclosure.text), []
+    for (each, position, (_, role, reason)), name in zip(chosen, names, strict=False):
         given = inputs.get(place := (each.step, position))
         items.append(
             FailedItem(name, role, reason, given and disclosure.text(given), answers.get(place))

@@ -16,6 +16,7 @@ from rich.text import Text
 
 from retinue.coordinator.run import Run, reader_of
 from retinue.cost.money import format_usd
+from retinue.journal.losses import failure_names, outer_keys
 from retinue.protocol.errors import StoreError, clip
 from retinue.protocol.status import Status
 from retinue.reports import checks, preview_wording
@@ -28,7 +29,6 @@ from retinue.reports.formats import (
     reuse_forecast,
     reuse_note,
 )
-from retinue.reports.incidents import failure_name
 from retinue.util.text import counted
 
 if TYPE_CHECKING:
@@ -280,14 +280,21 @@ def _cost_notes(run: Run[Any]) -> Iterator[str]:
 
 
 def _failures(run: Run[Any]) -> RenderableType | None:
-    lists = reader_of(run).failures
-    every = ((each.unit, *failure) for each in lists for failure in each.failures)
+    reader = reader_of(run)
+    if not (lists := reader.failures):
+        return None
+    try:
+        outer = reader.fetch(lambda board: outer_keys(board, lists[:MAX_LISTED]))
+    except StoreError:  # their own keys and reasons are at hand, and the warnings have the rest
+        outer = {}
+    reasons = (reason for each in lists for _, _, reason in each.failures)
+    every = zip(failure_names(lists, outer, lambda key: clip(key, 75)), reasons, strict=True)
     names: dict[str, list[str]] = {}
-    for unit, key, role, reason in islice(every, MAX_LISTED - 1):
-        names.setdefault(reason, []).append(clip(failure_name(unit, key, role), 80))
+    for name, reason in islice(every, MAX_LISTED - 1):
+        names.setdefault(reason, []).append(name)
     lines = [plain(f"{', '.join(each)}: {_excerpt(reason)}") for reason, each in names.items()]
     lines += left_out(range(sum(len(each.failures) for each in lists)), MAX_LISTED - 1)
-    return section("What did not finish", lines) if lines else None
+    return section("What did not finish", lines)
 
 
 def _handover(handover: Handover) -> RenderableType:

@@ -8,9 +8,10 @@ from typing import Any
 
 from retinue.blackboard.board import Board, step_of
 from retinue.blackboard.pages import Parts, keys_of
+from retinue.blackboard.values import Value
 from retinue.journal import step_ids
 from retinue.journal.records import Attachments, FanOutRecord
-from retinue.journal.topics import MESSAGES
+from retinue.journal.topics import FAN_OUTS, MESSAGES
 from retinue.protocol.messages import ContextRef
 
 _SHARED = re.compile(r"\.(pack|draft[0-9]+s?x[0-9]+)(\.retry[0-9]+)?\Z")
@@ -36,6 +37,10 @@ class Items:
         self._records = {each.step: each for each in records}
         self._parts: tuple[str, Parts] | None = None
 
+    @classmethod
+    async def load(cls, board: Board) -> Items:
+        return cls(board, await board.journal.all(FAN_OUTS))
+
     @property
     def fan_outs(self) -> list[FanOutRecord]:
         return list(self._records.values())
@@ -43,10 +48,22 @@ class Items:
     async def places(self, step: str) -> list[tuple[str, int]]:
         """Each as its fan-out's step, and its position there."""
         own = [each for each, _ in await packed_items(self._board, step)] or [step]
-        return list(dict.fromkeys(place for each in own if (place := self._place(each))))
+        return list(dict.fromkeys(place for each in own for place in self.around(each)[:1]))
+
+    def around(self, step: str) -> list[tuple[str, int]]:
+        """The place of each item that a step lies in, outermost first."""
+        places = []
+        for fan_out in reversed(step_ids.ancestors(step)):
+            label = step[len(fan_out) + 1 :].partition(".")[0]
+            if fan_out in self._records and label.isdecimal():
+                places.append((fan_out, int(label)))
+        return places
+
+    async def stored_keys(self, places: list[tuple[str, int]]) -> list[Value]:
+        return [(await (await self._items_of(step)).keys([n]))[0] for step, n in places]
 
     async def keys(self, places: list[tuple[str, int]]) -> tuple[Any, ...]:
-        keys = [(await (await self._items_of(step)).keys([n]))[0] for step, n in places]
+        keys = await self.stored_keys(places)
         return tuple(self._board.codec.decode(each, lenient=True) for each in keys)
 
     async def find(self, key: object, mask: Callable[[str], str]) -> set[tuple[str, int]]:
@@ -56,7 +73,7 @@ class Items:
         """
         found, decode = set(), self._board.codec.decode
         for step in self._records:
-            if self._place(step):
+            if self.around(step):
                 continue
             if not (parts := await self._items_of(step)).is_dict:
                 if str(key).isdecimal() and int(str(key)) < parts.count:
@@ -67,13 +84,6 @@ class Items:
                     if mask(str(decode(each, lenient=True))) == str(key):
                         found.add((step, position))
         return found
-
-    def _place(self, step: str) -> tuple[str, int] | None:
-        for fan_out in reversed(step_ids.ancestors(step)):
-            label = step[len(fan_out) + 1 :].partition(".")[0]
-            if fan_out in self._records and label.isdecimal():
-                return fan_out, int(label)
-        return None
 
     async def _items_of(self, step: str) -> Parts:
         if self._parts is None or self._parts[0] != step:
