@@ -27,7 +27,7 @@ from retinue.journal.transcript import forwarded, reading
 from retinue.journal.transcript.stored import PARTS, PROBLEMS, REQUESTS
 from retinue.journal.transcript.writer import RequestLog
 from retinue.protocol.chat import Answer
-from retinue.testing import ScriptedModel, call_tool
+from retinue.testing import ModelError, ScriptedModel, call_tool
 from tests.memory.test_conversation import CHAT, LONG, assistant, drain, held_summary
 from tests.support import media
 from tests.support.batch_provider import model_at
@@ -145,6 +145,39 @@ def test_filters(runtime):
         run.transcript(role="reader")
     with pytest.raises(ConfigError, match="no item 'z'"):
         str(run.transcript(item="z"))
+
+
+def refusal(text):
+    return ModelError(text, kind="rejected", maybe_billed=False)
+
+
+@pytest.mark.parametrize("on_error", ["fail", "keep"])
+def test_a_task_is_judged_by_how_it_ended_last(runtime, on_error):
+    reader = Role("reader", model=ScriptedModel([refusal("down"), refusal("still down"), "fine"]))
+    team = FanOut(reader, width="full", on_error=on_error)
+    first = team.run({"B": "b"}, runtime=runtime)
+    second, third = (
+        team.resume(first.id, retry_failed=on_error == "keep", runtime=runtime) for _ in range(2)
+    )
+
+    def endings(run):
+        return [each.task_failure.rpartition(": ")[2] for each in run.transcript(failed=True)]
+
+    assert (endings(first), endings(second)) == (["down"], ["still down"] * 2)
+    assert (third.output, endings(third)) == ({"B": "fine"}, ["", ""])
+    assert "In the end" in second.to_html()
+    assert "In the end" not in str(third.transcript()) + third.to_html()
+
+
+@pytest.mark.parametrize("is_mended", [True, False])
+def test_a_task_that_a_retry_gave_new_input_is_judged_by_that(runtime, is_mended):
+    reader = Role("reader", model=ScriptedModel([refusal("down"), "read"]))
+    answers = [refusal("no"), "written" if is_mended else refusal("no")]
+    team = Pipeline(FanOut(reader, on_error="keep"), Role("writer", model=ScriptedModel(answers)))
+    run = team.resume(team.run(["a"], runtime=runtime).id, retry_failed=True, runtime=runtime)
+    written = list(run.transcript(role="writer"))
+    assert len({each.step for each in written}) == 2
+    assert [bool(each.task_failure) for each in written] == [not is_mended] * 2
 
 
 def test_a_pack_belongs_to_each_of_its_items(runtime, model, provider):

@@ -53,7 +53,7 @@ class Exchange:
     reason: str = ""
     """Why the request failed, or why its answer was not used."""
     task_failure: str = ""
-    """Why its task ended without a result, if it did."""
+    """Why its task ended without a result, unless a resume has finished it since."""
     is_fallback: bool = False
     is_batched: bool = False
     instructions: str | None = None

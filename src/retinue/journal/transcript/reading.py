@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -15,8 +15,8 @@ from retinue.journal import step_ids
 from retinue.journal.fan_outs import fan_out_records
 from retinue.journal.reader import RunReader
 from retinue.journal.records import FanOutRecord
-from retinue.journal.replies import failure_in
-from retinue.journal.topics import CHARGES, MESSAGES, checkpoints
+from retinue.journal.replies import failure_in, origin_of
+from retinue.journal.topics import CHARGES, MESSAGES, RETRIES, checkpoints
 from retinue.journal.transcript.disclosure import Disclosure
 from retinue.journal.transcript.exchange import Exchange, Turn
 from retinue.journal.transcript.items import Items
@@ -170,8 +170,6 @@ class _Reading:
             fields |= await self._rebuilder.fields(key, charge.step, sent)
         else:
             fields |= await self._unrecorded.fields(charge)
-        epoch = self._reader.owner_at(charge.started).epoch
-        reply = await self._journal.get(MESSAGES, step_ids.failure(charge.step, epoch))
         return Exchange(
             charge.role,
             charge.step,
@@ -182,9 +180,26 @@ class _Reading:
             to_usd(charge.nanos),
             is_unconfirmed=charge.outcome == "unconfirmed",
             items=await self._items.keys(places),
-            task_failure=_failure(reply),
+            task_failure=await self._task_failure(charge.step),
             **fields,
         )
+
+    async def _task_failure(self, step: str) -> str:
+        """Its last reply counts, since a resume or a retry may have taken the task up again."""
+        stops = await self._messages(step_ids.failure(step, e.epoch) for e in self._reader.owners)
+        if not (stops and (reason := _failure(stops[-1]))):
+            return ""
+        attempts = [step]
+        if task := await self._journal.get(MESSAGES, step):  # with new input, it had a new id
+            retries = await self._journal.all(RETRIES)
+            attempts += [step_ids.redo(origin_of(task), each.number) for each in retries]
+        results = await self._messages(map(step_ids.result, attempts))
+        return "" if any(stops[-1].at <= e.at < self._reader.until for e in results) else reason
+
+    async def _messages(self, ids: Iterable[str]) -> list[Message]:
+        """Those that exist."""
+        bodies = await self._journal.store.get(self._journal.space, [*map(MESSAGES.id, ids)])
+        return [MESSAGES.parse(body) for body in bodies if body is not None]
 
     async def _scan(
         self, topic: Topic[T], is_wanted: Callable[[str], bool] = bool
@@ -199,7 +214,7 @@ class _Reading:
                 return
 
 
-def _failure(reply: Message | None) -> str:
+def _failure(reply: Message) -> str:
     """A task that was only interrupted, or that waits for a person, has not failed."""
     stop = failure_in(reply)
     return stop.reason if stop and stop.status in (Status.FAILED, Status.EXHAUSTED) else ""
