@@ -1,6 +1,7 @@
 """A run's report says what went wrong, who decided what, and how to go on."""
 
 import getpass
+import json
 import re
 import shlex
 from dataclasses import replace
@@ -8,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from retinue import FanOut, Pipeline, Role, Runtime, role
+from retinue import FanOut, Pipeline, Role, Runtime, role, tool
 from retinue.evaluation.confidence import Interval
 from retinue.evaluation.results import Comparison
 from retinue.evaluation.views import wording
 from retinue.reports.formats import format_seconds
 from retinue.service.http.redaction import redacted_run
-from retinue.testing import ModelError, ScriptedModel
+from retinue.testing import ModelError, ScriptedModel, call_tool
 from tests.cli.conftest import cli, teams, write  # noqa: F401
 from tests.reports import samples
 from tests.reports.test_html import Page, page_of
@@ -180,3 +181,19 @@ def test_the_key_of_an_outer_item_is_redacted():
     run = samples.run_of(nested(), {"ann": "a,bad"})
     text = page_of(redacted_run(run, lambda text: re.sub(r"\bann\b", "[hidden]", text))).text
     assert text.count("item 1 in item [hidden]") == 2 and not re.search(r"\bann\b", text)
+
+
+@pytest.mark.parametrize("orders", [["a"], ["a", "b"]])
+def test_the_python_on_a_waiting_runs_page_decides_a_request(runtime, orders):
+    @tool(approval=True)
+    def refund(order: str) -> str:
+        """Refunds."""
+        return "done"
+
+    def answer(prompt):
+        return "ok" if len(prompt.turns) > 1 else call_tool("refund", order=prompt.turns[0].text)
+
+    team = FanOut(Role("clerk", model=ScriptedModel(answer), tools=[refund]), width="full")
+    run = team.run(orders, runtime=runtime)
+    (given,) = re.findall(r"team\.approve\((.*?)\)", page_of(run).text)
+    assert team.approve(*json.loads(f"[{given}]"), runtime=runtime).pending == run.pending[1:]

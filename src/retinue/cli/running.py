@@ -137,7 +137,7 @@ def report_run(
     say_view(run)
     flags = [*flags, *(rows_file.flags if rows_file else ()), *where.flags]
     if where.store != MEMORY and (steps := [*next_steps(run, flags)]):
-        say("\n".join(["", *(": ".join(filter(None, step)) for step in steps)]))
+        say("\n".join(["", *(": ".join(filter(None, (e.text, e.command))) for e in steps)]))
     printer.page(run)
     all_failed = is_completed and _every_item_failed(run)
     if rows_file:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 from collections.abc import Iterator, Sequence
 from decimal import ROUND_CEILING, Context, Decimal
@@ -23,26 +24,37 @@ class Step(NamedTuple):
 
     text: str
     command: str = ""
+    call: str = ""
+    """The same in Python."""
 
 
 def next_steps(run: Run[Any], flags: Sequence[str] = ()) -> Iterator[Step]:
     def command(verb: str, *words: str) -> str:
         return shlex.join(["retinue", verb, run.id, *words, *flags])
 
+    def call(method: str, *arguments: str) -> str:
+        return f"team.{method}({', '.join([json.dumps(run.id), *arguments])})"
+
+    retry = command("resume", "--retry-failed"), call("resume", "retry_failed=True")
     if run.status is Status.COMPLETED:
         if run.failures:
-            yield Step("To retry what failed", command("resume", "--retry-failed"))
+            yield Step("To retry what failed", *retry)
     elif run.pending:
         first = run.pending[0]
         request = [first.id] if len(run.pending) > 1 else []
-        answer = ["--answer", "TEXT"] if first.kind == "question" else []
-        yield Step("To go on", command("approve", *request, *answer))
+        is_question = first.kind == "question"
+        yield Step(
+            "To go on",
+            command("approve", *request, *["--answer", "TEXT"] * is_question),
+            call("approve", *map(json.dumps, request), *["answer=..."] * is_question),
+        )
         yield Step("To decline", command("reject", *request))
     elif run.status is Status.OVER_BUDGET:
         done, limit = _progress(run), _limit_reached(run)
         yield _kept(run, done)
+        resume = call("resume", "budget=...")
         if limit not in _FLAGS:
-            yield Step("To go on, once that limit has room", command("resume"))
+            yield Step("To go on, once that limit has room", command("resume"), resume)
             return
         flag, placeholder = _FLAGS[limit]
         if total := _total_to_finish(run, limit, done):
@@ -51,12 +63,12 @@ def next_steps(run: Run[Any], flags: Sequence[str] = ()) -> Iterator[Step]:
         else:
             yield Step("It needed more than its preview allowed for, so no total can be estimated.")
         figure = f"{total:f}" if total else placeholder
-        yield Step("To go on, with a larger total", command("resume", flag, figure))
+        yield Step("To go on, with a larger total", command("resume", flag, figure), resume)
     elif run.cause is Cause.BLOCKED and not run.compensations:  # a resume would repeat the verdict
-        yield Step("To check blocked tasks again", command("resume", "--retry-failed"))
+        yield Step("To check blocked tasks again", *retry)
     elif not (run.status is Status.RUNNING or run.compensations or run.cause is Cause.REJECTED):
         yield _kept(run, _progress(run))
-        yield Step("To go on from where it stopped", command("resume"))
+        yield Step("To go on from where it stopped", command("resume"), call("resume"))
 
 
 def _progress(run: Run[Any]) -> Progress | None:
