@@ -6,6 +6,7 @@ import pytest
 
 from retinue.cli.commands.preview import split_sample
 from retinue.cost.money import format_usd
+from retinue.util.text import counted
 
 ITEMS = json.dumps([f"item {n} " + "word " * n for n in range(20)])
 
@@ -87,6 +88,58 @@ def test_a_pilot_leads_with_the_whole_job_on_the_page_and_in_the_terminal(cli):
     assert "The whole job of 20 items should cost about $" in cli(*pilot).out
 
 
+FUSSY = """
+from retinue.testing import ModelError, ScriptedModel
+
+def answer(prompt):
+    is_bad = "bad" in prompt.turns[0].text
+    return ModelError("secret", kind="rejected", maybe_billed=False) if is_bad else "ok"
+
+fussy = Role("fussy", model=ScriptedModel(answer, price=Price(1, 2)))
+kept = FanOut(fussy, width="full", on_error="keep")
+nested = FanOut(Pipeline(role(lambda text: text.split(), name="split"), kept))
+regrouped = Pipeline(role(lambda texts: texts[:2], name="two"), kept)
+"""
+
+
+@pytest.mark.parametrize(
+    ("team", "bad", "failures", "again"),
+    [("kept", 20, 5, 5), ("kept", 8, 2, 2), ("nested", 8, 4, 2), ("regrouped", 4, 1, 5)],
+)
+def test_a_pilots_failures_are_warned_of_and_priced(cli, teams, team, bad, failures, again):
+    teams(FUSSY)
+    items = json.dumps(["bad bad"] * bad + ["fit fit"] * (20 - bad))
+    pilot = "preview", f"team.py:{team}", items, "--pilot", "5", "--budget", "1"
+    done = cli(*pilot, "--html", "out.html")
+    page = Path("out.html").read_text()
+    for text in " ".join(done.out.split()), page:
+        assert f"The pilot had {counted(failures, 'failure')}, so this prices {again} of" in text
+        assert "The whole job of 20 items" in text and "does not pay again" not in text
+        assert f"The other 15 items and the {again} that the pilot left unfinished" in text
+    assert "secret" in done.err and "secret" not in page
+    if team == "kept":
+        preview = cli(*pilot, "--json").json
+        assert (preview["roles"][0]["tasks"], len(preview["warnings"])) == (15 + again, 1)
+
+
+def test_a_pilots_other_warnings_are_not_lost(cli, teams):
+    teams(
+        FUSSY
+        + """
+@role(uses=[fussy])
+async def calm(task, ctx):
+    try:
+        return await ctx.run(fussy, task)
+    except Exception:
+        return "none"
+
+calmly = FanOut(calm)
+"""
+    )
+    done = cli("preview", "team.py:calmly", "bad", "bad", "--pilot", "1", "--budget", "1", "--json")
+    assert "The pilot had 1 warning" in done.json["warnings"][0] and "Warning: " in done.err
+
+
 def test_a_pilot_that_its_budget_cannot_pay_for_gives_no_preview(cli, provider):
     done = cli("preview", "team.py:readers", ITEMS, "--pilot", "5", "--tokens", "10")
     assert (done.code, done.out, provider.bill().calls) == (3, "", 0)
@@ -111,3 +164,4 @@ def test_a_pilot_spans_the_sizes_and_the_positions():
     sample, rest = split_sample({size: "x" * size for size in sizes}, 3)
     assert (list(sample), list(rest)) == ([8, 2, 5], [9, 1, 7, 3, 6, 4])
     assert split_sample(list("abcdef"), 2) == (["b", "e"], ["a", "c", "d", "f"])
+    assert split_sample(list("abcdef"), 2, again={1}) == (["b", "e"], ["a", "c", "d", "e", "f"])

@@ -31,6 +31,8 @@ class Pilot(NamedTuple):
     items_left: int
     usd: Decimal
     tokens: int
+    items_again: int = 0
+    """Those of its own items that did not finish, and are previewed with the ones left."""
 
 
 class Cap(NamedTuple):

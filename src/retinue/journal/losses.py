@@ -40,6 +40,17 @@ async def outer_keys(board: Board, lists: Iterable[FailureList]) -> dict[str, li
     return {each.step: await items.stored_keys(items.around(each.step)) for each in lists}
 
 
+async def spoiled_items(board: Board, lists: Iterable[FailureList], count: int) -> set[int]:
+    """Which of a task's `count` items had any failure. One that is traced to none spoils all."""
+    items, spoiled = await Items.load(board), set[int]()
+    for each in lists:
+        places = items.around(each.step)[:1] or [(each.step, n) for n in each.positions]
+        if not places or await items.count(places[0][0]) != count:
+            return set(range(count))
+        spoiled.update(position for _, position in places)
+    return spoiled
+
+
 def failure_names(
     lists: Iterable[FailureList], outer: Mapping[str, list[Value]], show: Callable[[str], str]
 ) -> Iterator[str]:

@@ -216,15 +216,18 @@ def _pilot(preview: Preview) -> Iterator[str]:
         if whole := whole_job(preview):
             items = pilot.items + pilot.items_left
             yield f"The whole job of {items:,} items should {_spend(preview)} about {whole}."
+        reuse = ", which a run with --reuse does not pay again" * (not pilot.items_again)
         yield (
             f"The pilot of {counted(pilot.items, 'item')} (run {pilot.run}) took "
-            f"{_main(preview).amount(spent)}, which a run with --reuse does not pay again."
+            f"{_main(preview).amount(spent)}{reuse}."
         )
 
 
 def _expected(preview: Preview) -> str:
     main, pilot = _main(preview), advice_of(preview).pilot
     subject = f"The other {counted(pilot.items_left, 'item')}" if pilot else "The run"
+    if pilot and pilot.items_again:
+        subject += f" and the {pilot.items_again:,} that the pilot left unfinished"
     if preview.runs > 1:
         subject = f"{preview.runs:,} runs" + f" of {subject.lower()}" * bool(pilot)
     if not main.estimate.high:

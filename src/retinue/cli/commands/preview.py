@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from decimal import Decimal
@@ -16,11 +16,14 @@ from retinue.cost.money import format_usd
 from retinue.protocol.errors import ConfigError
 from retinue.protocol.status import Status
 from retinue.util.checks import require_amount, require_count
+from retinue.util.text import counted
 
 if TYPE_CHECKING:
     from retinue.cli.arguments import RunArguments
     from retinue.coordinator.run import Run
     from retinue.coordinator.runtime import Runtime
+    from retinue.cost.advice import Pilot
+    from retinue.cost.preview import Preview
     from retinue.cost.quality import Candidate, Check
     from retinue.roles.team import Team
 
@@ -66,7 +69,6 @@ def preview(
     from retinue.cli.arguments import BudgetOptions, QualityOptions, RunArguments, RuntimeOptions
     from retinue.cli.output import EXIT_CODES, Printer, say
     from retinue.cli.rows import RowOptions
-    from retinue.cost.advice import Pilot, advice_of
 
     printer, limits = Printer(as_json, html), BudgetOptions(usd, tokens, seconds, partial)
     by_row = RowOptions.of(rows, sheet, key, columns)
@@ -77,10 +79,10 @@ def preview(
     require_count("--runs", runs)
     if fail_over is not None:
         require_amount("--fail-over", fail_over)
-    pilot_run, whole = None, given.task
+    pilot_run = tried = None
     with RuntimeOptions(ray if pilot else "none", store).open(given.loaded.models) as runtime:
         if pilot is not None:
-            pilot_run, given = _run_pilot(given, pilot, runtime)
+            pilot_run, tried, given = _run_pilot(given, pilot, runtime)
         estimate = given.loaded.team.preview(
             given.task,
             budget=given.budget,
@@ -90,9 +92,8 @@ def preview(
             runtime=runtime,
             **vars(given.scope),
         )
-    if pilot and pilot_run:
-        paid, left = pilot_run.cost, len(whole) - pilot
-        advice_of(estimate).pilot = Pilot(pilot_run.id, pilot, left, paid.usd, paid.tokens)
+    if pilot_run and tried:
+        estimate = _after_pilot(estimate, pilot_run, tried)
     if as_json:
         fields = from_json(estimate.to_json())
         if pilot_run:
@@ -115,10 +116,13 @@ def preview(
         raise typer.Exit(EXIT_CODES[Status.OVER_BUDGET])
 
 
-def split_sample(task: Any, count: int, rows: Any = None) -> tuple[Any, Any]:
+def split_sample(
+    task: Any, count: int, rows: Any = None, again: Collection[int] = ()
+) -> tuple[Any, Any]:
     """`count` items that span the range of sizes, and the rest, each in the task's own form.
 
-    Given `rows`, which has the task's keys, it takes the same ones from there.
+    Given `rows`, which has the task's keys, it takes the same ones from there. The items at
+    the positions `again` of the sample are among the rest as well.
     """
     import numpy as np
     from pydantic_core import to_json
@@ -129,22 +133,31 @@ def split_sample(task: Any, count: int, rows: Any = None) -> tuple[Any, Any]:
     sizes = np.fromiter((len(to_json(item, fallback=str)) for _, item in items_of(task)), int)
     by_size = np.argsort(sizes, kind="stable")
     chosen = {int(by_size[(2 * n + 1) * len(sizes) // (2 * count)]) for n in range(count)}
+    finished = {position for n, position in enumerate(sorted(chosen)) if n not in again}
     given = task if rows is None else rows
     in_pages = isinstance(given, Spooled)
     is_dict = given.is_dict if in_pages else isinstance(given, dict)
     sample, rest = Collected(is_dict, in_pages), Collected(is_dict, in_pages)
     for position, (key, item) in enumerate(items_of(given)):
-        (sample if position in chosen else rest).add(key, item)
+        if position in chosen:
+            sample.add(key, item)
+        if position not in finished:
+            rest.add(key, item)
     return sample.finish(), rest.finish()
 
 
-def _run_pilot(given: RunArguments, count: int, runtime: Runtime) -> tuple[Run[Any], RunArguments]:
+def _run_pilot(
+    given: RunArguments, count: int, runtime: Runtime
+) -> tuple[Run[Any], Pilot, RunArguments]:
     """The pilot, and the work that is left. The budget was the pilot's, so the rest has none."""
     from retinue.blackboard.pages import Spooled
     from retinue.cli.output import EXIT_CODES, say, say_view
     from retinue.cli.running import start_run
+    from retinue.coordinator.run import reader_of
+    from retinue.cost.advice import Pilot
     from retinue.cost.budget import Budget
     from retinue.journal.fan_outs import WHOLE_ROWS
+    from retinue.journal.losses import spoiled_items
 
     require_count("--pilot", count)
     if not given.limits.bounds_spending:
@@ -168,14 +181,37 @@ def _run_pilot(given: RunArguments, count: int, runtime: Runtime) -> tuple[Run[A
         say_view(run)
         say("The pilot did not complete, so the rest was not previewed.")
         raise typer.Exit(EXIT_CODES[run.status])
-    for line in _agreements(run):
+    reader = reader_of(run)
+    if again := reader.fetch(lambda board: spoiled_items(board, reader.failures, count)):
+        _, rest = split_sample(given.task, count, again=again)
+    for line in (*(f"Warning: {each}" for each in run.warnings), *_agreements(run)):
         say(line)
+    usd, tokens = run.cost.usd, run.cost.tokens
+    redone = f", and {len(again):,} of the pilot's again" * bool(again)
     say(
-        f"The pilot of {count:,} items (run {run.id}) cost {format_usd(run.cost.usd)} and "
-        f"{run.cost.tokens:,} tokens.\nThis previews the other {items - count:,}. "
-        "A run with --reuse does not pay for the pilot's items again.\n"
+        f"The pilot of {count:,} items (run {run.id}) cost {format_usd(usd)} and "
+        f"{tokens:,} tokens.\nThis previews the other {items - count:,}{redone}. "
+        "A run with --reuse does not pay again for what the pilot finished.\n"
     )
-    return run, replace(given, task=rest, budget=Budget())
+    pilot = Pilot(run.id, count, items - count, usd, tokens, len(again))
+    return run, pilot, replace(given, task=rest, budget=Budget())
+
+
+def _after_pilot(estimate: Preview, run: Run[Any], pilot: Pilot) -> Preview:
+    """It only counts what went wrong, since a preview's page may hold no key and no reason."""
+    from retinue.cost.advice import advice_of, advised
+
+    warnings, show = [*estimate.warnings], f"`retinue show {run.id}`"
+    if run.failures:
+        warnings.append(
+            f"The pilot had {counted(len(run.failures), 'failure')}, so this prices "
+            f"{pilot.items_again:,} of its {counted(pilot.items, 'item')} again. "
+            f"{show} says what failed and why."
+        )
+    elif own := set(run.warnings) - set(warnings):
+        warnings.append(f"The pilot had {counted(len(own), 'warning')}, which {show} gives.")
+    advice = replace(advice_of(estimate), pilot=pilot)
+    return advised(replace(estimate, warnings=tuple(warnings)), advice)
 
 
 @contextmanager

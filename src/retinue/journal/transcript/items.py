@@ -59,6 +59,9 @@ class Items:
                 places.append((fan_out, int(label)))
         return places
 
+    async def count(self, step: str) -> int:
+        return (await self._items_of(step)).count
+
     async def stored_keys(self, places: list[tuple[str, int]]) -> list[Value]:
         return [(await (await self._items_of(step)).keys([n]))[0] for step, n in places]
 
