@@ -31,6 +31,19 @@ def test_fail_over_judges_the_expected_cost(cli):
     assert (done.code, "is over" in done.err, "writer" in done.out) == (3, True, True)
 
 
+@pytest.mark.parametrize("runs", [1, 3])
+def test_fail_over_counts_the_pilot(cli, runs):
+    def preview(store, *options):
+        pilot = "--pilot", "10", "--budget", "0.1", "--runs", str(runs), "--store", store
+        return cli("preview", "team.py:readers", ITEMS, *pilot, "--json", *options)
+
+    first = preview("first.db").json
+    rest, paid = first["usd"]["expected"], first["pilot"]["cost"]["usd"] * runs
+    over = preview("second.db", "--fail-over", str(rest + paid * 0.9))
+    assert (over.code, f"{format_usd(rest + paid)}, is over" in over.err) == (3, True)
+    assert preview("third.db", "--fail-over", str(rest + paid * 1.1)).code == 0
+
+
 def test_fail_over_does_not_pass_a_model_with_no_price(cli):
     done = cli("preview", "team.py", "hi", "--model", "writer=other", "--fail-over", "1")
     assert (done.code, "no known price" in done.err) == (2, True)

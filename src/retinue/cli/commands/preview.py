@@ -94,13 +94,15 @@ def preview(
         )
     if pilot_run and tried:
         estimate = _after_pilot(estimate, pilot_run, tried)
+    # Each of several runs has the pilot's items too.
+    expected = estimate.usd.expected + (tried.usd * runs if tried else 0)
     if as_json:
         fields = from_json(estimate.to_json())
         if pilot_run:
             cost = from_json(pilot_run.to_json())["cost"]
             fields["pilot"] = {"run": pilot_run.id, "items": pilot, "cost": cost}
             if runs == 1:
-                fields["pilot"]["whole_job_usd"] = float(pilot_run.cost.usd + estimate.usd.expected)
+                fields["pilot"]["whole_job_usd"] = float(expected)
             if candidates := _candidates(pilot_run):
                 fields["pilot"]["candidates"] = [asdict(each) for _, each in candidates]
         printer.json(fields)
@@ -111,8 +113,9 @@ def preview(
         return
     if unpriced := [row.model for row in estimate.roles if not row.priced]:
         raise ConfigError(f"--fail-over cannot judge {unpriced[0]}, which has no known price.")
-    if estimate.usd.expected > (most := Decimal(str(fail_over))):
-        say(f"The expected cost, {format_usd(estimate.usd.expected)}, is over {format_usd(most)}.")
+    if expected > (most := Decimal(str(fail_over))):
+        what = "The expected cost" + " with the pilot's items" * bool(tried)
+        say(f"{what}, {format_usd(expected)}, is over {format_usd(most)}.")
         raise typer.Exit(EXIT_CODES[Status.OVER_BUDGET])
 
 
