@@ -124,6 +124,19 @@ def test_a_budget_that_will_not_do_is_named_with_one_that_would(runtime):
     assert "the account ann has left" in answer(usd=9, account=Account("ann", half))
 
 
+def test_every_limit_that_is_too_small_is_named_with_what_would_do(runtime):
+    def preview(usd, left, cap):
+        budget = Budget(usd=usd, account=Account("ann", left), per_role={"reader": cap})
+        return team(LARGE).preview(ITEMS, budget=budget, runtime=runtime)
+
+    named = re.search(
+        r"A budget of \$(\S+) together with a balance of \$(\S+) in the account "
+        r"together with a cap of \$(\S+) for reader would very likely finish it",
+        preview_wording.answer(preview(0.1, 0.1, 0.1)),
+    )
+    assert preview_wording.fit(preview(*map(Decimal, named.groups()))) == "fits"
+
+
 @pytest.mark.parametrize("size", range(1, 9))
 @pytest.mark.parametrize(("limit", "low"), [("usd", 0.001), ("tokens", 10), ("seconds", 0.1)])
 def test_the_budget_that_is_named_fits(runtime, limit, low, size):

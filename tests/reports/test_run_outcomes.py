@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from retinue import FanOut, Pipeline, Role, Runtime, role, tool
+from retinue import Account, Budget, FanOut, Limits, Pipeline, Price, Role, Runtime, role, tool
 from retinue.evaluation.confidence import Interval
 from retinue.evaluation.results import Comparison
 from retinue.evaluation.views import wording
@@ -83,7 +83,15 @@ def test_failures_and_decisions_are_redacted():
     assert "The reason" in decided and "script" not in decided
 
 
-@pytest.mark.parametrize("limit", [("--budget", "0.002"), ("--tokens", "1500")])
+@pytest.mark.parametrize(
+    "limit",
+    [
+        ("--budget", "0.002"),
+        ("--tokens", "1500"),
+        ("--budget", "0.002", "--tokens", "3000"),
+        ("--budget", "0.004", "--tokens", "1500"),
+    ],
+)
 def test_the_page_and_the_terminal_give_a_budget_that_finishes(cli, provider, limit):  # noqa: F811
     provider.reset(output_tokens=100, bytes_per_token=2)
     items = str([f"item {n} " * 9 for n in range(32)]).replace("'", '"')
@@ -95,6 +103,24 @@ def test_the_page_and_the_terminal_give_a_budget_that_finishes(cli, provider, li
     assert f"{kept} {total} {command.removesuffix(' --ray none')}" in page.text
     assert cli(*shlex.split(command.partition("retinue ")[2])).code == 0
     assert provider.bill().calls == 32
+
+
+@pytest.mark.parametrize(
+    ("limits", "named"),
+    [
+        ({"per_role": {"reader": 0.06}}, "reader's own cap of $0.06"),
+        ({"account": Account("ann", 0.06)}, "the limit of the account ann"),
+        ({"per_role": {"reader": 9}, "account": Account("ann", 9), "tokens": 10**6}, None),
+    ],
+)
+def test_no_total_is_said_to_finish_a_run_that_a_cap_would_stop(limits, named):
+    model = ScriptedModel(lambda _: "x" * 390, price=Price(10, 50))
+    team = FanOut(Role("reader", model=model, limits=Limits(output_tokens=100)), width="full")
+    budget = Budget(usd=0.03, partial=True, **limits)
+    text = page_of(samples.run_of(team, ["word " * 30] * 20, budget=budget)).text
+    assert re.search(r"A total of \$\S+ should", text)
+    assert (f"but {named} may stop it first" in text) == (named is not None)
+    assert ("should finish it" in text) == (named is None)
 
 
 def test_a_failed_run_gives_the_command_that_resumes_it(tmp_path):

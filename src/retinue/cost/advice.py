@@ -46,6 +46,10 @@ class Cap(NamedTuple):
     reserved: Decimal
     """By the largest request."""
 
+    @property
+    def need(self) -> Decimal:
+        return self.high + self.reserved
+
 
 class Blocked(NamedTuple):
     """A role whose smallest request must reserve more than a limit allows."""
@@ -72,8 +76,8 @@ class Advice:
         return next((cap.text for cap in self.caps if cap.expected > cap.usd), None)
 
     @property
-    def tight_cap(self) -> str | None:
-        return next((cap.text for cap in self.caps if cap.high + cap.reserved > cap.usd), None)
+    def tight_caps(self) -> list[Cap]:
+        return [cap for cap in self.caps if cap.need > cap.usd]
 
     @cached_property
     def changes(self) -> Sequence[Saving]:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any, NamedTuple
 
 from retinue.coordinator.run import Run, reader_of
-from retinue.cost.money import format_usd
+from retinue.cost.money import format_usd, to_usd
 from retinue.journal.fan_outs import Progress, progress
 from retinue.protocol.errors import StoreError
 from retinue.protocol.status import Cause, Limit, Status
+from retinue.store.base import Balance
 from retinue.util.text import counted
 
 _FLAGS = {"usd": ("--budget", "USD"), "tokens": ("--tokens", "N"), "seconds": ("--seconds", "N")}
@@ -56,14 +57,14 @@ def next_steps(run: Run[Any], flags: Sequence[str] = ()) -> Iterator[Step]:
         if limit not in _FLAGS:
             yield Step("To go on, once that limit has room", command("resume"), resume)
             return
-        flag, placeholder = _FLAGS[limit]
-        if total := _total_to_finish(run, limit, done):
-            amount = format_usd(total) if limit == "usd" else f"{total:,f} {limit}"
-            yield Step(f"A total of {amount} should finish it, counting what it has used.")
+        totals = _totals_to_finish(run, done)
+        if limit in totals:
+            yield _enough(totals, [*_tight_caps(run, done)])
         else:
             yield Step("It needed more than its preview allowed for, so no total can be estimated.")
-        figure = f"{total:f}" if total else placeholder
-        yield Step("To go on, with a larger total", command("resume", flag, figure), resume)
+        figures = {limit: _FLAGS[limit][1]} | {name: f"{n:f}" for name, n in totals.items()}
+        words = [word for name, figure in figures.items() for word in (_FLAGS[name][0], figure)]
+        yield Step("To go on, with a larger total", command("resume", *words), resume)
     elif run.cause is Cause.BLOCKED and not run.compensations:  # a resume would repeat the verdict
         yield Step("To check blocked tasks again", *retry)
     elif not (run.status is Status.RUNNING or run.compensations or run.cause is Cause.REJECTED):
@@ -87,9 +88,50 @@ def _kept(run: Run[Any], done: Progress | None) -> Step:
     return Step(kept if run.cost.calls else "No model has been paid.")
 
 
-def _total_to_finish(run: Run[Any], limit: Limit, done: Progress | None) -> Decimal | None:
+def _enough(totals: Mapping[str, Decimal], caps: Sequence[str]) -> Step:
+    amounts = (format_usd(n) if name == "usd" else f"{n:,f} {name}" for name, n in totals.items())
+    total = f"A total of {' and '.join(amounts)}"
+    if caps:
+        return Step(
+            f"{total} should be enough for the whole run, counting what it has used, but "
+            f"{' or '.join(caps)} may stop it first."
+        )
+    return Step(f"{total} should finish it, counting what it has used.")
+
+
+def _totals_to_finish(run: Run[Any], done: Progress | None) -> dict[str, Decimal]:
+    """For every limit that is too small, since the run would only stop again at the next."""
+    budget, totals = reader_of(run).state.owner.budget or run.preview.budget, {}
+    for limit in _FLAGS:
+        allowed, need = getattr(budget, limit), _need(run, limit, done)
+        if allowed is not None and need > allowed:
+            total = _ROUNDED_UP.create_decimal(repr(need))
+            totals[limit] = total if limit == "usd" else total.to_integral_value(ROUND_CEILING)
+    return totals
+
+
+def _tight_caps(run: Run[Any], done: Progress | None) -> Iterator[str]:
+    """The limits that no option of the command raises."""
+    reader, preview = reader_of(run), run.preview
+    if not ((budget := reader.state.owner.budget) and preview.usd.expected):
+        return
+    for row in preview.roles:
+        cap, share = budget.per_role.get(row.name), float(row.usd / preview.usd.expected)
+        if share and cap is not None and _need(run, "usd", done, share) > cap:
+            yield f"{row.name}'s own cap of {format_usd(cap)}"
+    if account := budget.account:
+        try:
+            balances = reader.with_store(lambda store: store.balances(account.space))
+        except StoreError:  # its whole limit may still be too small
+            balances = {}
+        others = to_usd(balances.get(account.scope, Balance()).spent) - run.cost.usd
+        if _need(run, "usd", done) + float(others) > account.usd:
+            yield f"the limit of the account {account.name}"
+
+
+def _need(run: Run[Any], limit: str, done: Progress | None, share: float = 1) -> float:
     """The preview's high figure, raised by as much as the finished items ran over theirs."""
-    preview, budget = run.preview, reader_of(run).state.owner.budget
+    preview = run.preview
     estimate, overrun = getattr(preview, limit), 1.0
     reserved = float(getattr(preview.worst_request, limit, 0))
     if done and done.finished:
@@ -102,11 +144,7 @@ def _total_to_finish(run: Run[Any], limit: Limit, done: Progress | None) -> Deci
         spent, expected = pairs[limit]
         if expected:
             overrun = max(float(spent) * done.total / done.finished / float(expected), 1)
-    need = (float(estimate.high) + reserved) * overrun
-    if need <= float(getattr(budget or preview.budget, limit) or 0):
-        return None
-    total = _ROUNDED_UP.create_decimal(repr(need))
-    return total if limit == "usd" else total.to_integral_value(ROUND_CEILING)
+    return (float(estimate.high) * share + reserved) * overrun
 
 
 def _limit_reached(run: Run[Any]) -> Limit:

@@ -67,7 +67,7 @@ def fit(preview: Preview) -> Fit:
         return "blocked"
     if advice_of(preview).passed_cap or any(e.estimate.expected > e.limit for e in limited):
         return "short"
-    if advice_of(preview).tight_cap or any(_need(each) > each.limit for each in limited):
+    if advice_of(preview).tight_caps or any(_need(each) > each.limit for each in limited):
         return "tight"
     if _is_paid(preview):
         has_cap = bool(advice_of(preview).caps)
@@ -262,10 +262,10 @@ def against_the_budget(preview: Preview) -> Iterator[str]:
         )
     elif cap := advice_of(preview).passed_cap:
         yield f"It will probably run out, since that is more than {cap}."
-    elif not passed and (cap := advice_of(preview).tight_cap):
+    elif not passed and (caps := advice_of(preview).tight_caps):
         yield (
-            f"It may run out, since {cap} may not cover that and the most that one request "
-            "could cost."
+            f"It may run out, since {caps[0].text} may not cover that and the most that one "
+            "request could cost."
         )
     elif not limited:
         yield _with_no_limit_on_its_figures(preview)
@@ -277,15 +277,24 @@ def against_the_budget(preview: Preview) -> Iterator[str]:
         if over := [each for each in passed if each.reserved > each.limit]:
             reserved = " and ".join(each.amount(each.reserved / preview.runs) for each in over)
             yield f"Its largest request may never start, since it could reserve {reserved}."
-    if passed:
-        enough = " and ".join(each.amount(_enough(each, preview.runs)) for each in passed)
-        yield f"A budget of {enough}{' a run' * (preview.runs > 1)} would very likely finish it."
+    if needs := " together with ".join(_needs(preview, passed)):
+        yield f"{needs[0].upper()}{needs[1:]} would very likely finish it."
     is_counted = not _is_part_priced(preview)
     if how != "refused" and is_counted and main.estimate.high and math.isfinite(main.limit):
         if main.most == main.limit:
             yield f"It cannot {_spend(preview)} more than {main.amount(main.most)}."
         else:
             yield f"The roles' own limits keep it under {main.amount(main.most)}."
+
+
+def _needs(preview: Preview, passed: list[Measure]) -> Iterator[str]:
+    """What every limit that is too small must be, since any one of them would stop the run."""
+    if passed:
+        enough = " and ".join(each.amount(_enough(each, preview.runs)) for each in passed)
+        yield f"a budget of {enough}{' a run' * (preview.runs > 1)}"
+    for cap in advice_of(preview).tight_caps:
+        usd = format_usd(round_usd_up(cap.need) if cap.need.is_finite() else cap.need)
+        yield f"a cap of {usd} for {cap.role}" if cap.role else f"a balance of {usd} in the account"
 
 
 def _with_no_limit_on_its_figures(preview: Preview) -> str:
