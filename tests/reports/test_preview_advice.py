@@ -12,7 +12,7 @@ from retinue.cost.advice import Pilot, advice_of
 from retinue.cost.money import format_usd
 from retinue.reports import preview_wording
 from tests.reports.test_html import page_of
-from tests.reports.test_terminal import words
+from tests.reports.test_terminal import row, words
 
 ITEMS = ["word " * 400] * 24
 SMALL, LARGE = "openai:gpt-6-luna", "anthropic:claude-sonnet-5-5"
@@ -237,6 +237,36 @@ def test_a_share_is_of_the_known_cost_if_a_role_has_no_price(provider, runtime):
     for text in words(preview), page_of(preview).text:
         assert "writer accounts for all of the known cost" in text
         assert "one role" not in text.lower()
+
+
+def test_a_partly_priced_team_is_not_said_to_fit_the_default_cap(provider, runtime):
+    each = FanOut(short_answers(provider, "own", None), width="full")
+    pair = Pipeline(each, short_answers(provider))
+    preview = pair.preview(["a", "b", "c"], runtime=runtime)
+    page = page_of(preview).text
+    for text in words(preview), page:
+        assert "The known cost is within $1.00, but that cannot stop" in text
+        assert "fits the budget" not in text
+    assert "Part of the cost is unknown" in page and "Likely within budget" not in page
+    assert "At most the budget" not in page
+    assert row(preview, "known cost")[-2:] == ["unknown", "$1.00"]
+    assert not re.search(r"\$0\.00\b", words(preview).partition("each own: 3 items")[2])
+    in_tokens = pair.preview(["a"], budget=Budget(tokens=10**6), runtime=runtime)
+    assert preview_wording.fit(in_tokens) == "fits"
+
+
+def test_a_dollar_budget_is_not_suggested_without_the_prices_that_it_needs(provider, runtime):
+    dear = short_answers(provider, price=Price(3, 1500))
+    pair = Pipeline(short_answers(provider, "own", None), dear)
+    for subject in pair.preview("hi", runtime=runtime), pair.run("hi", runtime=runtime):
+        assert "first give every model a price" in page_of(subject).text
+
+
+def test_no_dollars_are_shown_as_zero_where_no_model_has_a_price(provider, runtime):
+    own, other = (short_answers(provider, name, None) for name in ("own", "other"))
+    pair = Pipeline(FanOut(own), other)
+    for subject in pair.preview(ITEMS, runtime=runtime), pair.run(["a", "b"], runtime=runtime):
+        assert "$0.00" not in words(subject) + page_of(subject).text
 
 
 @pytest.mark.parametrize(

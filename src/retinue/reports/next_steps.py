@@ -13,6 +13,7 @@ from retinue.cost.money import format_usd, to_usd
 from retinue.journal.fan_outs import Progress, progress
 from retinue.protocol.errors import StoreError
 from retinue.protocol.status import Cause, Limit, Status
+from retinue.reports.preview_wording import NEEDS_PRICES, lacks_a_price
 from retinue.store.base import Balance
 from retinue.util.text import counted
 
@@ -62,6 +63,8 @@ def next_steps(run: Run[Any], flags: Sequence[str] = ()) -> Iterator[Step]:
             yield _enough(totals, [*_tight_caps(run, done)])
         else:
             yield Step("It needed more than its preview allowed for, so no total can be estimated.")
+        if "usd" in (limit, *totals) and lacks_a_price(run.preview):
+            yield Step(NEEDS_PRICES)
         figures = {limit: _FLAGS[limit][1]} | {name: f"{n:f}" for name, n in totals.items()}
         words = [word for name, figure in figures.items() for word in (_FLAGS[name][0], figure)]
         yield Step("To go on, with a larger total", command("resume", *words), resume)

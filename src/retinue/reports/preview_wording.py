@@ -13,16 +13,25 @@ from retinue.cost.verdict import CONTEXT_WINDOW, OUTPUT_CAP, TIME_LIMIT
 from retinue.reports.formats import format_count, format_seconds, round_seconds_up
 from retinue.util.text import counted
 
-Fit = Literal["refused", "blocked", "short", "tight", "fits", "unlimited"]
-TONES = {"refused": "bad", "blocked": "bad", "short": "warn", "tight": "warn", "fits": "good"}
+Fit = Literal["refused", "blocked", "short", "tight", "unpriced", "fits", "unlimited"]
+TONES = {
+    "refused": "bad",
+    "blocked": "bad",
+    "short": "warn",
+    "tight": "warn",
+    "unpriced": "warn",
+    "fits": "good",
+}
 BADGES = {
     "refused": "Would not start",
     "blocked": "Budget too small for one request",
     "short": "Likely to run out of budget",
     "tight": "May run out of budget",
+    "unpriced": "Part of the cost is unknown",
     "fits": "Likely within budget",
     "unlimited": "No limit applies",
 }
+NEEDS_PRICES = "To give a budget in dollars, first give every model a price."
 
 
 class Measure(NamedTuple):
@@ -69,10 +78,12 @@ def fit(preview: Preview) -> Fit:
         return "short"
     if advice_of(preview).tight_caps or any(_need(each) > each.limit for each in limited):
         return "tight"
+    if is_part_priced(preview) and preview.budget.usd.is_finite():
+        return "unpriced"
     if _is_paid(preview):
         has_cap = bool(advice_of(preview).caps)
     else:
-        has_cap = preview.budget.usd.is_finite() and not _lacks_a_price(preview)
+        has_cap = preview.budget.usd.is_finite() and not lacks_a_price(preview)
     return "fits" if limited or has_cap else "unlimited"
 
 
@@ -103,7 +114,7 @@ def driver(preview: Preview) -> str | None:
     read, written = (
         format_count(round(n / row.calls)) for n in (row.input_tokens, row.output_tokens)
     )
-    whole = "known " * _is_part_priced(preview) + ("cost" if is_paid else "tokens")
+    whole = "known " * is_part_priced(preview) + ("cost" if is_paid else "tokens")
     guess = " The length of an answer is a guess until there is history or an Expect."
     return (
         f"{row.name} accounts for {part} of the {whole}: {calls} to "
@@ -132,7 +143,7 @@ def offers(preview: Preview) -> list[Offer]:
 
 def offers_heading(preview: Preview) -> str:
     main = _main(preview)
-    what = "the known cost" if _is_part_priced(preview) else "it"
+    what = "the known cost" if is_part_priced(preview) else "it"
     return f"Ways to lower {what} from {main.amount(main.estimate.expected)}, each by itself"
 
 
@@ -162,12 +173,13 @@ def ceiling(preview: Preview) -> str | None:
         return None
     most = main.estimate.ceiling
     allowed = "set no ceiling" if math.isinf(most) else f"set a ceiling of {main.amount(most)}"
-    return f"Without the budget, the roles' own limits would {allowed}."
+    known = " on the known cost" * is_part_priced(preview)
+    return f"Without the budget, the roles' own limits would {allowed}{known}."
 
 
 def _comparable_role(preview: Preview) -> OneRole | None:
     """Its figure is not that of a job with answers reused, or with a part left unpriced."""
-    is_whole = not (preview.reused or _is_part_priced(preview))
+    is_whole = not (preview.reused or is_part_priced(preview))
     return preview.one_role if preview.team.members and is_whole else None
 
 
@@ -236,16 +248,16 @@ def _expected(preview: Preview) -> str:
     time = f" and take {format_seconds(preview.seconds.expected)}"
     time += ", plus the wait for batches" * bool(preview.batches)
     time *= bool(preview.seconds.expected or preview.batches)
-    gap = " That leaves out the cost of the models that have no price." * _lacks_a_price(preview)
+    gap = " That leaves out the cost of the models that have no price." * lacks_a_price(preview)
     return f"{subject} should {cost}{time}.{gap}"
 
 
-def _lacks_a_price(preview: Preview) -> bool:
+def lacks_a_price(preview: Preview) -> bool:
     return not all(row.priced for row in preview.roles)
 
 
-def _is_part_priced(preview: Preview) -> bool:
-    return _is_paid(preview) and _lacks_a_price(preview)
+def is_part_priced(preview: Preview) -> bool:
+    return _is_paid(preview) and lacks_a_price(preview)
 
 
 def against_the_budget(preview: Preview) -> Iterator[str]:
@@ -269,6 +281,8 @@ def against_the_budget(preview: Preview) -> Iterator[str]:
         )
     elif not limited:
         yield _with_no_limit_on_its_figures(preview)
+    elif how == "unpriced":
+        yield f"The known cost is within {budget}, but that cannot stop a model with no price."
     elif how == "fits":
         yield f"That fits the budget of {budget}."
     else:
@@ -279,7 +293,9 @@ def against_the_budget(preview: Preview) -> Iterator[str]:
             yield f"Its largest request may never start, since it could reserve {reserved}."
     if needs := " together with ".join(_needs(preview, passed)):
         yield f"{needs[0].upper()}{needs[1:]} would very likely finish it."
-    is_counted = not _is_part_priced(preview)
+    if lacks_a_price(preview) and any(each.name == "cost" for each in passed):
+        yield NEEDS_PRICES
+    is_counted = not is_part_priced(preview)
     if how != "refused" and is_counted and main.estimate.high and math.isfinite(main.limit):
         if main.most == main.limit:
             yield f"It cannot {_spend(preview)} more than {main.amount(main.most)}."
@@ -306,7 +322,7 @@ def _with_no_limit_on_its_figures(preview: Preview) -> str:
     if usd.is_infinite():
         return "No budget limits it."
     limit = f"the {'default cap' if advice.is_default_cap else 'budget'} of {format_usd(usd)}"
-    if _lacks_a_price(preview):
+    if lacks_a_price(preview):
         return f"A model with no price is not counted against {limit}, so that cannot stop it."
     tokens = " The budget sets no limit on tokens." * bool(preview.tokens.high)
     return f"It should cost nothing, so it fits {limit}.{tokens}"

@@ -32,7 +32,7 @@ from retinue.reports.formats import (
 from retinue.util.text import counted
 
 if TYPE_CHECKING:
-    from retinue.cost.preview import Node, Preview, RoleRow, Verdict
+    from retinue.cost.preview import Node, Preview, Verdict
     from retinue.cost.quality import Check
     from retinue.journal.records import Handover
 
@@ -43,7 +43,7 @@ MAX_CHECKS = MAX_DISAGREEMENTS = 3
 MAX_EXCERPT_BYTES = 300
 
 _COLOURS = {Status.COMPLETED: "green", Status.FAILED: "red", Status.RUNNING: "cyan"}
-_TONES = {"refused": "red", "blocked": "red", "short": "yellow", "tight": "yellow"}
+_TONES = {"bad": "red", "warn": "yellow"}
 
 
 def visible(text: str) -> str:
@@ -85,7 +85,7 @@ def preview_view(preview: Preview) -> RenderableType:
     title = f"Preview of {preview.team.name}"
     if preview.runs > 1:
         title += f", for {preview.runs:,} runs"
-    tone = _TONES.get(preview_wording.fit(preview), "")
+    tone = _TONES.get(preview_wording.TONES.get(preview_wording.fit(preview), ""), "")
     sections: list[RenderableType] = [
         plain(title, "bold"),
         plain(preview_wording.answer(preview), f"bold {tone}"),
@@ -93,7 +93,7 @@ def preview_view(preview: Preview) -> RenderableType:
     if preview.warnings:
         sections.append(section("Warnings", [*map(plain, preview.warnings)]))
     sections += [*_advice(preview), _roles(preview), _ranges(preview)]
-    sections += map(_verdict, preview.fan_outs)
+    sections += [_verdict(each, preview) for each in preview.fan_outs]
     sections.append(Group(*map(plain, _notes(preview))))
     return spaced(sections)
 
@@ -146,25 +146,35 @@ def _roles(preview: Preview) -> Table:
     for row in preview.roles:
         counts = (row.calls, row.tokens_per_call)
         figures = [format_count(count) if row.model else "-" for count in counts]
-        cells = (row.name, row.model or "(function)", *figures, _usd(row, row.usd), row.basis)
+        cells = (
+            row.name,
+            row.model or "(function)",
+            *figures,
+            _usd(row.usd, row.priced),
+            row.basis,
+        )
         grid.add_row(*map(plain, cells))
     return grid
 
 
-def _usd(row: RoleRow, usd: Any) -> str:
-    return format_usd(usd) if row.priced or usd else "unpriced"
+def _usd(usd: Any, is_priced: bool) -> str:
+    return format_usd(usd) if is_priced or usd else "unpriced"
 
 
 def _ranges(preview: Preview) -> Table:
     grid = table("", "low", "expected", "high", "at most", "budget", right=range(1, 6))
-    has_no_price = not preview.usd.high and not all(row.priced for row in preview.roles)
-    for measure in preview_wording.measures(preview)[has_no_price:]:
+    for measure in preview_wording.measures(preview):
         name, estimate, limit, _, show = measure
+        is_known = name != "cost" or not preview_wording.lacks_a_price(preview)
+        if not (is_known or estimate.high):
+            continue
         figures = [(estimate.low, ""), (estimate.expected, "bold"), (estimate.high, "")]
         cells = [
             plain(show(figure), f"{style} yellow" if figure > limit else style)
             for figure, style in (*figures, (measure.most, ""))
         ]
+        if not is_known:
+            name, cells[-1] = "known cost", plain("unknown")
         grid.add_row(plain(name), *cells, plain("none" if math.isinf(limit) else show(limit)))
     return grid
 
@@ -208,17 +218,19 @@ def _check(verdict: Verdict, check: Check) -> RenderableType:
     )
 
 
-def _verdict(verdict: Verdict) -> RenderableType:
+def _verdict(verdict: Verdict, preview: Preview) -> RenderableType:
     if verdict.check:
         return _check(verdict, verdict.check)
-    grid = table("width", "items each", "cost", "tokens", "time", "", right=range(5))
+    is_priced = not preview_wording.lacks_a_price(preview)
+    cost = "cost" if is_priced else "known cost"
+    grid = table("width", "items each", cost, "tokens", "time", "", right=range(5))
     for option in verdict.options:
         is_chosen = option.width == verdict.width
         remarks = ["chosen"] * is_chosen + [f"exceeds the {option.exceeds}"] * bool(option.exceeds)
         cells = (
             f"{option.width:,}",
             f"{option.pack:,}",
-            format_usd(option.usd),
+            format_usd(option.usd) if is_priced or option.usd else "-",
             format_count(option.tokens),
             format_seconds(option.seconds),
             ", ".join(remarks),
@@ -237,9 +249,11 @@ def _notes(preview: Preview) -> Iterator[str]:
     yield from checks.notes(preview.fan_outs)
     worst = preview.worst_request
     if worst.tokens or worst.usd:
+        has_dollars = bool(worst.usd) or not preview_wording.lacks_a_price(preview)
+        dollars = f"{format_usd(worst.usd)} and " * has_dollars
         yield (
-            f"The worst request reserves {format_usd(worst.usd)} and {format_count(worst.tokens)} "
-            "tokens. A budget of the real cost plus this completes."
+            f"The worst request reserves {dollars}{format_count(worst.tokens)} tokens. "
+            "A budget of the real cost plus this completes."
         )
     yield from filter(None, (preview_wording.ceiling(preview), preview_wording.one_role(preview)))
     if unpriced := sorted({row.model for row in preview.roles if row.model and not row.priced}):
@@ -260,11 +274,17 @@ def _costs(run: Run[Any]) -> Table:
     for row in preview.roles:
         cost = run.cost_by_role[row.name]
         counts = (cost.calls, row.calls, cost.tokens, row.input_tokens + row.output_tokens)
-        add(row.name, *map(format_count, counts), _usd(row, cost.usd), _usd(row, row.usd))
+        add(
+            row.name,
+            *map(format_count, counts),
+            _usd(cost.usd, row.priced),
+            _usd(row.usd, row.priced),
+        )
     if len(preview.roles) > 1:
         calls = sum(row.calls for row in preview.roles)
         counts = (run.cost.calls, calls, run.cost.tokens, preview.tokens.expected)
-        dollars = map(format_usd, (run.cost.usd, preview.usd.expected))
+        is_priced = not preview_wording.lacks_a_price(preview)
+        dollars = (_usd(each, is_priced) for each in (run.cost.usd, preview.usd.expected))
         add("total", *map(format_count, counts), *dollars, style="bold")
     return grid
 

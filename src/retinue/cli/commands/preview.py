@@ -161,6 +161,7 @@ def _run_pilot(
     from retinue.cost.budget import Budget
     from retinue.journal.fan_outs import WHOLE_ROWS
     from retinue.journal.losses import spoiled_items
+    from retinue.reports.preview_wording import lacks_a_price
 
     require_count("--pilot", count)
     if not given.limits.bounds_spending:
@@ -190,10 +191,11 @@ def _run_pilot(
     for line in (*(f"Warning: {each}" for each in run.warnings), *_agreements(run)):
         say(line)
     usd, tokens = run.cost.usd, run.cost.tokens
+    spent = f"cost {format_usd(usd)} and" if usd or not lacks_a_price(run.preview) else "used"
     redone = f", and {len(again):,} of the pilot's again" * bool(again)
     say(
-        f"The pilot of {count:,} items (run {run.id}) cost {format_usd(usd)} and "
-        f"{tokens:,} tokens.\nThis previews the other {items - count:,}{redone}. "
+        f"The pilot of {count:,} items (run {run.id}) {spent} {tokens:,} tokens.\n"
+        f"This previews the other {items - count:,}{redone}. "
         "A run with --reuse does not pay again for what the pilot finished.\n"
     )
     pilot = Pilot(run.id, count, items - count, usd, tokens, len(again))
