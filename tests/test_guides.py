@@ -27,7 +27,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 TITLE = re.compile(r'[^\n]* title="(?P<name>[^",]+)(?P<continued>, continued)?"')
 EXIT_CODES = {"over_budget": 3, "waiting": 5}
-UNSEEN = re.compile("\\N{BYTE ORDER MARK}|\\x1b\\[0m")
+UNSEEN = re.compile("\\N{BYTE ORDER MARK}|\\x1b\\[0m|\\r(?=\\r)")
 
 
 @pytest.fixture(autouse=True)

@@ -50,6 +50,10 @@ class Printer:
         os.dup2(2, 1)
         sys.stdout = sys.stderr
 
+    @property
+    def is_terminal(self) -> bool:
+        return os.isatty(self._descriptor)
+
     def text(self, text: str) -> None:
         """Exact when piped. A terminal gets a last line break, and no control codes."""
         with self._open() as file:

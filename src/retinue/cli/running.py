@@ -132,8 +132,8 @@ def report_run(
         printer.text(run.to_json() + "\n")
     elif is_completed:
         printer.result(run)
-    if sys.stderr.isatty():
-        say("")
+    if (printer.as_json or is_completed) and printer.is_terminal and sys.stderr.isatty():
+        say("")  # between the result and the summary
     say_view(run)
     flags = [*flags, *(rows_file.flags if rows_file else ()), *where.flags]
     if where.store != MEMORY and (steps := [*next_steps(run, flags)]):
