@@ -203,6 +203,44 @@ def test_a_nested_failure_is_named_with_its_outer_item(keys, is_second):
         assert sorted(re.findall(r"item 2 in item (\w+)", text)) == [str(keys[0]), str(keys[2])]
 
 
+def test_a_failure_keeps_its_outer_item_when_a_retry_changes_the_items(runtime):
+    broken = {0}
+    check = FanOut(role(lambda n: 1 / (n not in broken), name="check"), on_error="keep")
+
+    @role
+    def choose(checked):
+        return {"new": None} if checked == [1] else {"ann": "a", "bob": "bad"}
+
+    team = Pipeline(check, choose, nested())
+    first = team.run([0], runtime=runtime)
+    broken.clear()
+    run = team.resume(first.id, retry_failed=True, runtime=runtime)
+    assert run.status == "failed" and "(item 0 in item bob)" in run.warnings[0]
+    assert "item 0 in item bob" in page_of(run).text
+    assert [each.items for each in run.transcript(failed=True)] == [("bob",)]
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+def test_a_request_keeps_its_item_when_a_retry_changes_the_items(runtime, reuse):
+    broken = {0}
+    check = FanOut(role(lambda n: 1 / (n not in broken), name="check"), on_error="keep")
+
+    @role
+    def choose(checked):
+        return {"cy": "c"} if checked == [1] else {"ann": "a", "bob": "b"}
+
+    team = Pipeline(check, choose, FanOut(Role("reader", model=ScriptedModel(fussy)), width="full"))
+    if reuse:
+        team.run([0], runtime=runtime)
+    first = team.run([0], runtime=runtime, reuse=reuse)
+    broken.clear()
+    run = team.resume(first.id, retry_failed=True, runtime=runtime)
+    sent = {each.items: each.turns[0].text for each in run.transcript()}
+    assert sent == {("ann",): "a", ("bob",): "b", ("cy",): "c"}
+    for key in "ann", "bob", "cy":
+        assert [each.turns[0].text for each in run.transcript(item=key)] == [key[0]]
+
+
 def test_the_key_of_an_outer_item_is_redacted():
     run = samples.run_of(nested(), {"ann": "a,bad"})
     text = page_of(redacted_run(run, lambda text: re.sub(r"\bann\b", "[hidden]", text))).text

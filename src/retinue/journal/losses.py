@@ -11,7 +11,7 @@ from retinue.blackboard.board import Board
 from retinue.blackboard.values import Codec, Value
 from retinue.journal.records import Cut, FailureList, RunState
 from retinue.journal.topics import CUTS, FAILURES, RETRIES, WARNINGS
-from retinue.journal.transcript.items import Items
+from retinue.journal.transcript.items import Items, Place
 from retinue.protocol.errors import clip
 from retinue.protocol.status import Status
 from retinue.store.journal import Journal
@@ -37,17 +37,20 @@ async def read_losses(journal: Journal, state: RunState) -> tuple[list[FailureLi
 async def outer_keys(board: Board, lists: Iterable[FailureList]) -> dict[str, list[Value]]:
     """By each list's step: the keys of the items that it lies in, outermost first."""
     items = await Items.load(board)
-    return {each.step: await items.stored_keys(items.around(each.step)) for each in lists}
+    return {
+        each.step: await items.stored_keys(items.around(each.step, each.retry)) for each in lists
+    }
 
 
 async def spoiled_items(board: Board, lists: Iterable[FailureList], count: int) -> set[int]:
     """Which of a task's `count` items had any failure. One that is traced to none spoils all."""
     items, spoiled = await Items.load(board), set[int]()
     for each in lists:
-        places = items.around(each.step)[:1] or [(each.step, n) for n in each.positions]
-        if not places or await items.count(places[0][0]) != count:
+        own = [Place(each.step, each.retry, n) for n in each.positions]
+        places = items.around(each.step, each.retry)[:1] or own
+        if not places or await items.count(places[0]) != count:
             return set(range(count))
-        spoiled.update(position for _, position in places)
+        spoiled.update(place.position for place in places)
     return spoiled
 
 

@@ -365,6 +365,7 @@ class RetryStarted:
     number: int
     written: dict[str, int]
     """How many entries each role's namespace had, to tell later whether its readers are stale."""
+    at: float = 0
 
 
 class PaidRequest(NamedTuple):

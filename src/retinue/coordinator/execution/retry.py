@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple
@@ -65,7 +66,7 @@ async def retry_record(board: Board, state: RunState, roles: Iterable[str]) -> R
     written = {role: await _written(board, role) for role in roles}
     if earlier and not (state.ending and state.ending.status is Status.COMPLETED):
         written = earlier[-1].written  # their readers have yet to see what that retry wrote
-    return RETRIES.record(len(earlier) + 1, RetryStarted(len(earlier) + 1, written))
+    return RETRIES.record(len(earlier) + 1, RetryStarted(len(earlier) + 1, written, time.time()))
 
 
 class Retry:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import Any, NamedTuple
 
 from retinue.blackboard.board import Board, step_of
 from retinue.blackboard.pages import Parts, keys_of
@@ -29,70 +30,94 @@ async def packed_items(board: Board, step: str) -> list[tuple[str, ContextRef]]:
     return list(Attachments.decode(await board.read(ContextRef(**message.payload["brief"]))).items)
 
 
+class Place(NamedTuple):
+    """A retry can give a fan-out other items, so a position alone does not name one."""
+
+    step: str
+    retry: int
+    """The first in which the fan-out had these items."""
+    position: int
+
+
 class Items:
     """Where fan-outs are nested, an item is one of the outermost."""
 
-    def __init__(self, board: Board, records: list[FanOutRecord]) -> None:
+    def __init__(self, board: Board, records: Iterable[FanOutRecord]) -> None:
         self._board = board
-        self._records = {each.step: each for each in records}
-        self._parts: tuple[str, Parts] | None = None
+        self._records: dict[str, list[FanOutRecord]] = {}
+        """By step, one for each set of items, oldest first."""
+        for each in records:
+            earlier = self._records.setdefault(each.step, [])
+            if not earlier or earlier[-1].task != each.task:
+                earlier.append(each)
+        self._parts: tuple[FanOutRecord, Parts] | None = None
 
     @classmethod
     async def load(cls, board: Board) -> Items:
         return cls(board, await board.journal.all(FAN_OUTS))
 
-    @property
-    def fan_outs(self) -> list[FanOutRecord]:
-        return list(self._records.values())
-
-    async def places(self, step: str) -> list[tuple[str, int]]:
-        """Each as its fan-out's step, and its position there."""
+    async def places(self, step: str, retry: int) -> list[Place]:
+        """The item that a step is for, or those of a pack."""
         own = [each for each, _ in await packed_items(self._board, step)] or [step]
-        return list(dict.fromkeys(place for each in own for place in self.around(each)[:1]))
+        return list(dict.fromkeys(place for each in own for place in self.around(each, retry)[:1]))
 
-    def around(self, step: str) -> list[tuple[str, int]]:
-        """The place of each item that a step lies in, outermost first."""
+    def around(self, step: str, retry: int) -> list[Place]:
+        """Each item that a step lay in during that retry, outermost first."""
         places = []
         for fan_out in reversed(step_ids.ancestors(step)):
             label = step[len(fan_out) + 1 :].partition(".")[0]
             if fan_out in self._records and label.isdecimal():
-                places.append((fan_out, int(label)))
+                places.append(Place(fan_out, self._record(fan_out, retry).retry, int(label)))
         return places
 
-    async def count(self, step: str) -> int:
-        return (await self._items_of(step)).count
+    async def item(self, place: Place) -> Value:
+        return await (await self._items_of(place.step, place.retry)).at((place.position,))
 
-    async def stored_keys(self, places: list[tuple[str, int]]) -> list[Value]:
-        return [(await (await self._items_of(step)).keys([n]))[0] for step, n in places]
+    async def count(self, place: Place) -> int:
+        """How many items its fan-out had."""
+        return (await self._items_of(place.step, place.retry)).count
 
-    async def keys(self, places: list[tuple[str, int]]) -> tuple[Any, ...]:
+    async def stored_keys(self, places: list[Place]) -> list[Value]:
+        keys = []
+        for step, retry, position in places:
+            # A retry with no recorded time may be mistaken for the one before it.
+            if position < (items := await self._items_of(step, retry)).count:
+                keys += await items.keys([position])
+        return keys
+
+    async def keys(self, places: list[Place]) -> tuple[Any, ...]:
         keys = await self.stored_keys(places)
         return tuple(self._board.codec.decode(each, lenient=True) for each in keys)
 
-    async def find(self, key: object, mask: Callable[[str], str]) -> set[tuple[str, int]]:
+    async def find(self, key: object, mask: Callable[[str], str]) -> set[Place]:
         """Keys are compared as text, which is how a command line gives them.
 
         They are masked first, or a search would confirm a guess at what its reader may not see.
         """
         found, decode = set(), self._board.codec.decode
-        for step in self._records:
-            if self.around(step):
+        for record in chain.from_iterable(self._records.values()):
+            step, retry = record.step, record.retry
+            if self.around(step, retry):
                 continue
-            if not (parts := await self._items_of(step)).is_dict:
+            if not (parts := await self._items_of(step, retry)).is_dict:
                 if str(key).isdecimal() and int(str(key)) < parts.count:
-                    found.add((step, int(str(key))))
+                    found.add(Place(step, retry, int(str(key))))
                 continue
             async for start, page in parts.pages():
                 for position, each in enumerate(keys_of(page, start), start):
                     if mask(str(decode(each, lenient=True))) == str(key):
-                        found.add((step, position))
+                        found.add(Place(step, retry, position))
         return found
 
-    async def _items_of(self, step: str) -> Parts:
-        if self._parts is None or self._parts[0] != step:
-            record = self._records[step]
+    def _record(self, step: str, retry: int) -> FanOutRecord:
+        records = self._records[step]
+        return next((each for each in reversed(records) if each.retry <= retry), records[0])
+
+    async def _items_of(self, step: str, retry: int) -> Parts:
+        record = source = self._record(step, retry)
+        if self._parts is None or self._parts[0] is not record:
             # One that took each item as the fan-out before it finished that has the same keys.
-            while not await self._board.has(record.task):
-                record = self._records[step_of(record.task.key)]
-            self._parts = step, await self._board.parts(record.task)
+            while not await self._board.has(source.task):
+                source = self._record(step_of(source.task.key), retry)
+            self._parts = record, await self._board.parts(source.task)
         return self._parts[1]

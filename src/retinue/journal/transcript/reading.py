@@ -14,12 +14,12 @@ from retinue.cost.money import to_usd
 from retinue.journal import step_ids
 from retinue.journal.fan_outs import fan_out_records
 from retinue.journal.reader import RunReader
-from retinue.journal.records import FanOutRecord
+from retinue.journal.records import FanOutRecord, RetryStarted
 from retinue.journal.replies import failure_in, origin_of
-from retinue.journal.topics import CHARGES, MESSAGES, RETRIES, checkpoints
+from retinue.journal.topics import CHARGES, FAN_OUTS, MESSAGES, RETRIES, checkpoints
 from retinue.journal.transcript.disclosure import Disclosure
 from retinue.journal.transcript.exchange import Exchange, Turn
-from retinue.journal.transcript.items import Items
+from retinue.journal.transcript.items import Items, Place
 from retinue.journal.transcript.rebuilding import Rebuilder
 from retinue.journal.transcript.stored import PROBLEMS, REQUESTS, UNSENT, key_of
 from retinue.journal.transcript.unrecorded import Unrecorded
@@ -53,12 +53,15 @@ def exchanges(
     """In the order in which they ended."""
     # Copies, which look afresh for a later owner of the run and for the environment's keys.
     reader, disclosure = RunReader.of(reader.store, reader.state, reader.codec), replace(disclosure)
-    fan_outs = fan_out_records(reader)
+    fan_outs, retries = fan_out_records(reader), reader.all(RETRIES)
+    steps = {each.step for each in fan_outs}
+    earlier = [each for each in reader.all(FAN_OUTS) if each.step in steps] if retries else []
     reader.until  # noqa: B018 - read now, on this thread
 
     def read(source: Callable[[_Reading], AsyncIterator[Exchange]]) -> Iterator[Exchange]:
         async def pages(board: Board) -> AsyncIterator[list[Exchange]]:
-            reading, page = _Reading(board, reader, fan_outs, selection, disclosure), []
+            items, page = Items(board, [*earlier, *fan_outs]), []
+            reading = _Reading(board, reader, items, retries, selection, disclosure)
             await reading.select()
             async for exchange in source(reading):
                 page.append(disclosure.applied(exchange))
@@ -73,7 +76,10 @@ def exchanges(
     paid = read(partial(_Reading.requests, topic=CHARGES))
     if not reader.start.reuse:
         return paid
-    reused = read(_Reading.reused_items), read(partial(_Reading.requests, topic=UNSENT))
+    reused = (
+        read(partial(_Reading.reused_items, fan_outs=fan_outs)),
+        read(partial(_Reading.requests, topic=UNSENT)),
+    )
     return heapq.merge(*reused, paid, key=lambda each: each.at.timestamp() + each.seconds)
 
 
@@ -82,16 +88,17 @@ class _Reading:
         self,
         board: Board,
         reader: RunReader,
-        fan_outs: list[FanOutRecord],
+        items: Items,
+        retries: list[RetryStarted],
         selection: Selection,
         disclosure: Disclosure,
     ) -> None:
         self._board, self._journal, self._reader = board, board.journal, reader
         self._selection, self._disclosure = selection, disclosure
-        self._items = Items(board, fan_outs)
+        self._items, self._retries = items, retries
         self._rebuilder = Rebuilder(board, disclosure)
         self._unrecorded = Unrecorded(board, reader)
-        self._places: set[tuple[str, int]] | None = None
+        self._places: set[Place] | None = None
         self._troubled: set[str] | None = None
 
     async def select(self) -> None:
@@ -119,23 +126,25 @@ class _Reading:
                 continue
             if not self._may_match(charge.role, charge.step):
                 continue
-            if (places := await self._places_of(charge.step)) is not None:
+            if (places := await self._places_of(charge.step, charge.started)) is not None:
                 exchange = await self._exchange(charge, places, is_reused=topic is UNSENT)
                 if exchange.went_wrong or not self._selection.failed:
                     yield exchange
 
-    async def reused_items(self) -> AsyncIterator[Exchange]:
+    async def reused_items(self, fan_outs: list[FanOutRecord]) -> AsyncIterator[Exchange]:
         """Those that a fan-out took from earlier runs before it sent anything."""
-        for fan_out in () if self._selection.failed else self._items.fan_outs:
+        for fan_out in () if self._selection.failed else fan_outs:
             role, mark = fan_out.member, step_ids.reused(fan_out.step)
             for position in await self._journal.get(checkpoints(list[int]), mark) or ():
                 step = step_ids.child(fan_out.step, position)
-                if not self._may_match(role, step) or not (places := await self._places_of(step)):
+                if not self._may_match(role, step):
                     continue
                 (entry,) = await self._board.find([result_ref(role, step)])
                 if entry is None or entry.at >= self._reader.until:
                     continue
-                item = await self._board.read(fan_out.task.part(position))
+                if not (places := await self._places_of(step, entry.at)):
+                    continue
+                item = await self._items.item(Place(fan_out.step, 0, position))  # no retry reuses
                 yield Exchange(
                     role,
                     step,
@@ -155,14 +164,13 @@ class _Reading:
         is_troubled = self._troubled is None or step in self._troubled
         return is_troubled and self._selection.role in (None, role)
 
-    async def _places_of(self, step: str) -> list[tuple[str, int]] | None:
+    async def _places_of(self, step: str, moment: float) -> list[Place] | None:
         """None if the step is not for the item that is wanted."""
-        places = await self._items.places(step)
+        retry = sum(each.at <= moment for each in self._retries)
+        places = await self._items.places(step, retry)
         return None if self._places and self._places.isdisjoint(places) else places
 
-    async def _exchange(
-        self, charge: Charge, places: list[tuple[str, int]], *, is_reused: bool
-    ) -> Exchange:
+    async def _exchange(self, charge: Charge, places: list[Place], *, is_reused: bool) -> Exchange:
         key, fields = key_of(charge.id), dict[str, Any]()
         if is_reused:
             fields["outcome"] = "reused"
@@ -191,8 +199,7 @@ class _Reading:
             return ""
         attempts = [step]
         if task := await self._journal.get(MESSAGES, step):  # with new input, it had a new id
-            retries = await self._journal.all(RETRIES)
-            attempts += [step_ids.redo(origin_of(task), each.number) for each in retries]
+            attempts += [step_ids.redo(origin_of(task), each.number) for each in self._retries]
         results = await self._messages(map(step_ids.result, attempts))
         return "" if any(stops[-1].at <= e.at < self._reader.until for e in results) else reason
 
