@@ -154,6 +154,8 @@ def chat(*turns, summary="", pins=()):
         (["order 123"], "Not that order", "order:123", False),
         (["order 123", "No, the other one"], "Cancel that order", "order:123", False),
         (["order 123"], "The order I placed in May is late", "order:123", False),
+        (["order 123"], "Cancel the order for Ann", "order:123", False),
+        (["order 123"], "Cancel the order with two kettles", "order:123", False),
         (["订单123"], "取消昨天那个订单", "order:123", False),
         (["order 123", "blah " * 20_000 + "order 456"], "Cancel that order", "order:123", False),
         (["order 123", "I made the order 2026-11-05"], "Cancel that order", "order:123", False),

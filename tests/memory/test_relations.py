@@ -272,8 +272,36 @@ def test_asking_again_means_the_order_that_was_meant_then(runtime):
     desk.say("Where is order 123?")
     old = desk.say("When does that order come?")
     desk.say("Where is order 1234?")
+    for comment in "Be exact.", "Be brief.":
+        old = desk.role.ask_again(old.id, comment, runtime=runtime)
+        assert '"last named as":["order:123"]' in desk.prompt
+    assert desk.that_order() == '"unclear, may mean":["order:1234","order:123"]'
+
+
+def test_asking_again_doubts_which_of_two_like_turns_is_meant(runtime):
+    desk = Desk(runtime)
+    desk.say("Where is order 123?")
+    old = desk.say("When does that order come?")
+    desk.say("Where is order 1234?")
+    desk.say("When does that order come?")
     desk.role.ask_again(old.id, "Be exact.", runtime=runtime)
-    assert '"last named as":["order:123"]' in desk.prompt
+    assert '"unclear, may mean":["order:123","order:1234"]' in desk.prompt
+
+
+def test_asking_again_keeps_a_doubt(runtime):
+    desk = Desk(runtime)
+    desk.say("Where is order 123?")
+    desk.say("Refund order 1234.")  # it waits
+    old = desk.say("When does that order come?")
+    desk.role.ask_again(old.id, "Be exact.", runtime=runtime)
+    assert '"unclear, may mean":["order:123","order:1234"]' in desk.prompt
+
+
+def test_asking_again_about_the_last_order_leaves_it_settled(runtime):
+    desk = Desk(runtime)
+    desk.say("Where is order 123?")
+    desk.role.ask_again(desk.say("When does that order come?").id, "Be exact.", runtime=runtime)
+    assert desk.that_order() == '"last named as":["order:123"]'
 
 
 def test_the_conversation_keeps_the_comment_of_asking_again(runtime):

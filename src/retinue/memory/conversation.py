@@ -47,6 +47,8 @@ class StoredTurn:
     pins: tuple[str, ...]
     expires: float
     began: float = 0
+    repeats: float | None = None
+    """If it asks again, when the old turn began, or 0 if that had been summarised."""
 
     @classmethod
     def of(cls, id: str, task: str, reply: str, lifetime: float, began: float = 0) -> StoredTurn:
@@ -101,17 +103,29 @@ class StoredConversation:
     def has_expired(self) -> bool:
         return not self.turns or self.turns[-1].expires <= time.time()
 
-    def as_seen_by(self, id: str, history: Sequence[Mapping[str, str]]) -> StoredConversation:
-        """Without the run's own turn and, if it asks again, without those after the old one."""
+    def repeated_by(self, history: Sequence[Mapping[str, str]]) -> list[StoredTurn]:
+        """The turn that a run asks again, or several if they had the same words."""
         if comment_in(history) is None:
-            return replace(self, unfinished=[each for each in self.unfinished if each.id != id])
+            return []
+        while comment_in(history[:-3]) and history[-6] == history[-3]:  # it was asked again before
+            history = history[:-3]
         task, reply = (each["content"] for each in history[-3:-1])
-        start, reply = (
+        task, reply = (
             task[: _TASK_BYTES_QUOTED // 5],
             clip(reply, MAX_SAID_BYTES),
-        )  # they may be cut
-        old = [n for n, t in enumerate(self.turns) if t.reply == reply and t.task.startswith(start)]
-        return replace(self, turns=self.turns[: old[-1] + 1] if old else (), unfinished=())
+        )  # both may be cut
+        originals = (each for each in self.turns if each.repeats is None)
+        return [each for each in originals if each.reply == reply and each.task.startswith(task)]
+
+    def as_seen_by(self, id: str, history: Sequence[Mapping[str, str]]) -> StoredConversation:
+        """Without the run's own turn and, if it asks again, as it was when the old one began."""
+        if comment_in(history) is None:
+            return replace(self, unfinished=[each for each in self.unfinished if each.id != id])
+        if not (old := self.repeated_by(history)):
+            return replace(self, turns=(), unfinished=())
+        first = self.turns.index(old[0])
+        unsure = [t for t in (*self.turns[first:], *self.unfinished) if t.began < old[-1].began]
+        return replace(self, turns=self.turns[:first], unfinished=unsure)
 
     def folded(self, id: str, turns: Sequence[StoredTurn], text: str) -> Summary:
         """The summary that takes the place of this one and of `turns`."""

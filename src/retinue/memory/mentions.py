@@ -101,7 +101,8 @@ _MONTH_OR_DAY = (
 _NARROWED_AFTER = re.compile(
     r"(?:i|we|that|which|where|from|placed|made|bought|dated|containing|without|last|yesterday"
     r"|(?:before|after) (?:that|this|it|last)(?= (?:\W|one |$))|prior"
-    rf"|(?:for|with) (?:the|an?|my|\d\S*)|(?:in|on) (?:the )?(?:{_MONTH_OR_DAY})) "
+    r"|(?:for|with)(?! (?:me|us|you|now|good|free|it|immediate) )"
+    rf"|(?:in|on) (?:the )?(?:{_MONTH_OR_DAY})) "
 )
 _CORRECTION = re.compile(
     r"(?:^| )(?:meant?|but|or|rather|actually|sorry|no|(?:, |[该該而] )是|或(?: 者)?)"

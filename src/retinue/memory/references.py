@@ -95,8 +95,8 @@ class _Past:
         self._names, self._find = names, cache(names.find)
         self._conversation = conversation
         # What was summarised has lost its order, so it counts as one turn.
-        older = "\n".join([*conversation.older_pins, conversation.summary])
-        stored = [older, *map(_text, conversation.turns)]
+        self._older = "\n".join([*conversation.older_pins, conversation.summary])
+        stored = [self._older, *map(_text, conversation.turns)]
         turns = zip(conversation.turns, stored[1:], strict=True)
         self._cut = {text for turn, text in turns if turn.is_cut}
         given: list[list[str]] = [[]]
@@ -117,10 +117,15 @@ class _Past:
     def since(self, pointer: Pointer) -> list[Mentions]:
         """The last turn that names one of its kind, and those that ended or began after it."""
         turns, unfinished = self._conversation.turns, self._conversation.unfinished
-        naming = (t for t in reversed(turns) if _of_kind(self._find(_text(t)).entities, pointer))
-        began = next((each.began for each in naming), 0)
-        later = [self._find(_text(each)) for each in (*turns, *unfinished) if each.began > began]
-        return [*map(self._find, self._turns_since(pointer)), *map(self._names.as_doubts, later)]
+        naming = [t for t in turns if _of_kind(self._find(_text(t)).entities, pointer)]
+        began = naming[-1].began if naming else 0
+        later = [each for each in (*turns, *unfinished) if each.began > began]
+        texts = [*map(_text, later)]
+        # Asking again goes back to what the old turn was about.
+        for moment in {t.repeats for t in later if t.repeats is not None and t.repeats < began}:
+            texts.append([self._older, *(_text(t) for t in naming if t.began <= moment)][-1])
+        doubts = (self._names.as_doubts(self._find(each)) for each in texts)
+        return [*map(self._find, self._turns_since(pointer)), *doubts]
 
     def was_cut(self, pointer: Pointer) -> bool:
         """Whether one of those turns was too long to store, and so may have named another."""

@@ -126,10 +126,14 @@ class RunMemory:
     async def _turn(self, task: ContextRef, reply: str, began: float) -> StoredTurn:
         said = (await self._board.read(task)).text
         history = (await self._board.read(HISTORY_REF)).data if self._config.has_history else []
+        repeats = None
         if comment := comment_in(history):
+            stored = await ConversationLog.of(self._board.journal.store, self._config.scope).read()
             said = f"{said}\n{comment}"
+            repeats = next((each.began for each in stored.repeated_by(history)), 0)
         lifetime = SummarisingRole.of(self._resolved).summariser.memory.lifetime
-        return StoredTurn.of(self._config.nonce, said, reply, float(lifetime), began)
+        turn = StoredTurn.of(self._config.nonce, said, reply, float(lifetime), began)
+        return replace(turn, repeats=repeats)
 
     def close(self) -> None:
         if self._guard:
