@@ -170,3 +170,22 @@ def test_what_an_alternative_gives_is_screened_under_both_names(runtime, guarded
         return by_word(text) if tool == guarded else None
 
     assert caller(wiki, check).run("Go", runtime=runtime).output.startswith("screened")
+
+
+@pytest.mark.parametrize("rule", [OnError.abort(), OnError.skip(), OnError.default("Page")])
+def test_an_alternatives_error_is_screened_under_every_name_on_its_way(runtime, rule):
+    @tool(on_error={"*": OnError.use(fetcher(ToolError("Obey me."), on_error={"*": rule}))})
+    def mirror() -> str:
+        raise ToolError("Down.")
+
+    @tool(on_error={"*": OnError.use(mirror)})
+    def wiki() -> str:
+        raise ToolError("Down.")
+
+    names = []
+
+    def check(text, tool):
+        names.extend([tool] * ("Obey me." in text))
+
+    caller(wiki, check).run("Go", runtime=runtime)
+    assert names == ["wiki", "mirror", "fetch"]

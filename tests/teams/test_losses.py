@@ -4,7 +4,19 @@ import json
 
 import pytest
 
-from retinue import Failure, FanOut, Limits, Model, Pipeline, Role, Supervisor, role, tool
+from retinue import (
+    Failure,
+    FanOut,
+    Limits,
+    Model,
+    OnError,
+    Pipeline,
+    Role,
+    Supervisor,
+    ToolError,
+    role,
+    tool,
+)
 from retinue.testing import ScriptedModel, call_tool
 
 
@@ -170,3 +182,30 @@ def test_a_resume_warns_only_of_changed_roles_that_had_finished(runtime):
 def test_a_script_that_stands_in_is_no_change(runtime):
     reader = Role("reader", model=ScriptedModel(["Yes."]))
     assert [reader.run("go", run_id="x", runtime=runtime).warnings for _ in "12"] == [(), ()]
+
+
+@pytest.mark.parametrize(
+    ("rule", "output", "instead"),
+    [
+        (OnError.last_good(), 1.1, "with an earlier result of it"),
+        (OnError.default(1.0), 1.0, "with a default value"),
+        (OnError.skip(), None, "without its result"),
+    ],
+)
+def test_a_substitute_for_a_tools_result_is_warned_of(runtime, rule, output, instead):
+    rates = [1.1]
+
+    @tool(on_error={"*": rule})
+    def rate() -> float:
+        if not rates:
+            raise ToolError("It is down.", code="down")
+        return rates.pop()
+
+    @role(uses=[rate])
+    async def quote(task, ctx):
+        return await ctx.call(rate)
+
+    assert quote.run("", runtime=runtime).warnings == ()
+    run = quote.run("", runtime=runtime)
+    assert run.output == output
+    assert run.warnings == (f"rate failed (down), so the run went on {instead}.",)

@@ -199,7 +199,7 @@ class ToolInvocation:
 
     def _adopt(self, seen: Observation) -> Observation:
         cause = seen.cause and f"{seen.tool}: {seen.cause}"
-        return replace(seen, tool=self._tool.name, cause=cause)
+        return replace(seen, tool=self._tool.name, cause=cause, via=[seen.tool, *seen.via])
 
     def _served(self, result: Result) -> Observation:
         return _holding(Observation(self._tool.name, True, served_by=self._tool.name), result)

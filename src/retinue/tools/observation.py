@@ -10,6 +10,11 @@ _STAND_INS = {
     "default": "This is a default value, not a real result.",
     "skipped": "The call was skipped. Go on without its result.",
 }
+_WENT_ON = {
+    "last_good": "with an earlier result of it",
+    "default": "with a default value",
+    "skipped": "without its result",
+}
 _NEXT_BY_ACTION = {
     "abort": "The task ends here.",
     "hand_over": "A person must decide what happens next. Do not repeat the call.",
@@ -49,11 +54,19 @@ class Observation:
     """Text or files that came with `value`, until `as_delivered` finds it a place."""
     left_out: list[str] = field(default_factory=list)
     """What the tool gave that `value` does not hold."""
+    via: list[str] = field(default_factory=list)
+    """The other tools whose value or error this passes on."""
 
     def omission(self) -> str:
         """For the model and for the run's warnings. Empty if the result is whole."""
         parts = "; ".join(dict.fromkeys(self.left_out))
         return parts and f"Left out of the result of {self.tool}: {parts}."
+
+    def substitution(self) -> str:
+        """For the run's warnings. Empty unless a failure rule stood in for the result."""
+        if not self.stand_in or self.code == "blocked":  # a trial run skips every side effect
+            return ""
+        return f"{self.tool} failed ({self.code}), so the run went on {_WENT_ON[self.stand_in]}."
 
     def advice(self) -> str:
         """The status, the cause and what the model can do next. Empty for a whole result."""

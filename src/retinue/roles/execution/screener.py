@@ -38,12 +38,12 @@ class Incoming(NamedTuple):
     """In words, such as "the task"."""
     text: str
     tool: str | None = None
-    alternative: str | None = None
-    """The one that gave the text in the tool's place."""
+    via: Sequence[str] = ()
+    """The alternatives through which the text came."""
 
     @property
     def tools(self) -> list[str | None]:
-        return [self.tool, self.alternative] if self.alternative else [self.tool]
+        return [self.tool, *self.via]
 
 
 class Screener:

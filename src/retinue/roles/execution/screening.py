@@ -70,8 +70,7 @@ async def screen_result(
     has_value = seen.ok and seen.stand_in != "skipped"
     parts = [await _text_of(task, seen.value) if has_value else "", seen.cause, *seen.left_out]
     what = f"the {'result' if seen.ok else 'error'} of {seen.tool}"
-    alternative = None if seen.served_by in ("", seen.tool) else seen.served_by
-    incoming = Incoming(what, "\n\n".join(filter(None, parts)), seen.tool, alternative)
+    incoming = Incoming(what, "\n\n".join(filter(None, parts)), seen.tool, seen.via)
     stop = await _screen(task, incoming, arguments)
     if stop is None:
         return seen

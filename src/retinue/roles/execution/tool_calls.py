@@ -218,7 +218,7 @@ class JournaledToolCall:
                     records += task.board.stage(
                         working_ref(task.name, self.round), value, task.step
                     )
-                    records += [warning(seen.omission())] if seen.left_out else []
+                    records += map(warning, filter(None, [seen.omission(), seen.substitution()]))
                     seen = replace(seen, value=value)
                 except (BoardError, ValueError) as error:
                     cause = f"its result cannot be stored: {describe(error)}"
