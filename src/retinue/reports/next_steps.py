@@ -54,20 +54,20 @@ def next_steps(run: Run[Any], flags: Sequence[str] = ()) -> Iterator[Step]:
     elif run.status is Status.OVER_BUDGET:
         done, limit = _progress(run), _limit_reached(run)
         yield _kept(run, done)
-        resume = call("resume", "budget=...")
-        if limit not in _FLAGS:
-            yield Step("To go on, once that limit has room", command("resume"), resume)
-            return
         totals = _totals_to_finish(run, done)
-        if limit in totals:
-            yield _enough(totals, [*_tight_caps(run, done)])
-        else:
+        unknown = {limit: _FLAGS[limit][1]} if limit in _FLAGS and limit not in totals else {}
+        if unknown:
             yield Step("It needed more than its preview allowed for, so no total can be estimated.")
+        elif limit in totals:
+            yield _enough(totals, [*_tight_caps(run, done)])
+        elif totals:
+            yield Step(f"The budget is too small as well. The run needs {_amounts(totals)} in all.")
         if "usd" in (limit, *totals) and lacks_a_price(run.preview):
             yield Step(NEEDS_PRICES)
-        figures = {limit: _FLAGS[limit][1]} | {name: f"{n:f}" for name, n in totals.items()}
+        figures = unknown | {name: f"{n:f}" for name, n in totals.items()}
         words = [word for name, figure in figures.items() for word in (_FLAGS[name][0], figure)]
-        yield Step("To go on, with a larger total", command("resume", *words), resume)
+        how = "with a larger total" if limit in _FLAGS else "once that limit has room"
+        yield Step(f"To go on, {how}", command("resume", *words), call("resume", "budget=..."))
     elif run.cause is Cause.BLOCKED and not run.compensations:  # a resume would repeat the verdict
         yield Step("To check blocked tasks again", *retry)
     elif not (run.status is Status.RUNNING or run.compensations or run.cause is Cause.REJECTED):
@@ -91,9 +91,13 @@ def _kept(run: Run[Any], done: Progress | None) -> Step:
     return Step(kept if run.cost.calls else "No model has been paid.")
 
 
-def _enough(totals: Mapping[str, Decimal], caps: Sequence[str]) -> Step:
+def _amounts(totals: Mapping[str, Decimal]) -> str:
     amounts = (format_usd(n) if name == "usd" else f"{n:,f} {name}" for name, n in totals.items())
-    total = f"A total of {' and '.join(amounts)}"
+    return " and ".join(amounts)
+
+
+def _enough(totals: Mapping[str, Decimal], caps: Sequence[str]) -> Step:
+    total = f"A total of {_amounts(totals)}"
     if caps:
         return Step(
             f"{total} should be enough for the whole run, counting what it has used, but "
