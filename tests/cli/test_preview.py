@@ -112,12 +112,21 @@ fussy = Role("fussy", model=ScriptedModel(answer, price=Price(1, 2)))
 kept = FanOut(fussy, width="full", on_error="keep")
 nested = FanOut(Pipeline(role(lambda text: text.split(), name="split"), kept))
 regrouped = Pipeline(role(lambda texts: texts[:2], name="two"), kept)
+reordered = Pipeline(role(lambda texts: texts[::-1], name="reverse"), kept)
+second = Pipeline(FanOut(role(lambda text: text, name="same")), kept)
 """
 
 
 @pytest.mark.parametrize(
     ("team", "bad", "failures", "again"),
-    [("kept", 20, 5, 5), ("kept", 8, 2, 2), ("nested", 8, 4, 2), ("regrouped", 4, 1, 5)],
+    [
+        ("kept", 20, 5, 5),
+        ("kept", 8, 2, 2),
+        ("nested", 8, 4, 2),
+        ("regrouped", 4, 1, 5),
+        ("reordered", 8, 2, 5),
+        ("second", 8, 2, 2),
+    ],
 )
 def test_a_pilots_failures_are_warned_of_and_priced(cli, teams, team, bad, failures, again):
     teams(FUSSY)

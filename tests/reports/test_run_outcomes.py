@@ -241,6 +241,33 @@ def test_a_request_keeps_its_item_when_a_retry_changes_the_items(runtime, reuse)
         assert [each.turns[0].text for each in run.transcript(item=key)] == [key[0]]
 
 
+def test_a_task_stays_failed_when_another_item_takes_its_position(runtime):
+    broken = {0}
+    check = FanOut(role(lambda n: 1 / (n not in broken), name="check"), on_error="keep")
+
+    @role
+    def choose(checked):
+        return {"ann": "a", "bob": "bad"} if checked == [1] else {"bob": "bad"}
+
+    reader = FanOut(Role("reader", model=ScriptedModel(fussy)), width="full", on_error="keep")
+    team = Pipeline(check, choose, reader)
+    first = team.run([0], runtime=runtime)
+    broken.clear()
+    run = team.resume(first.id, retry_failed=True, runtime=runtime)
+    failures = [each.task_failure for each in run.transcript(item="bob")]
+    assert len(failures) == 2 and all("refused" in each for each in failures)
+
+
+def test_a_run_that_a_cap_stopped_is_told_of_a_total_that_is_too_small(tmp_path):
+    model = ScriptedModel(lambda _: "x" * 390, price=Price(10, 50))
+    team = FanOut(Role("reader", model=model, limits=Limits(output_tokens=100)), width="full")
+    budget = Budget(usd=0.05, per_role={"reader": 0.03}, partial=True)
+    with Runtime(None, str(tmp_path / "runs.db")) as runtime:
+        text = page_of(run := team.run(["word " * 30] * 20, budget=budget, runtime=runtime)).text
+    total = re.search(rf"once that limit has room.*retinue resume {run.id} --budget (\S+)", text)
+    assert float(total[1]) > run.preview.usd.expected
+
+
 def test_the_key_of_an_outer_item_is_redacted():
     run = samples.run_of(nested(), {"ann": "a,bad"})
     text = page_of(redacted_run(run, lambda text: re.sub(r"\bann\b", "[hidden]", text))).text

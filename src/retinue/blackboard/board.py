@@ -34,6 +34,7 @@ TASK = "task"
 """The namespace that holds the run's input."""
 SEEDED_KEY = "value"
 """The one key of `task` and of each shared namespace."""
+TASK_REF = ContextRef(namespace=TASK, key=SEEDED_KEY)
 
 
 def result_ref(namespace: str, step: str, version: int = 1) -> ContextRef:

@@ -10,7 +10,7 @@ from statistics import fmean, median_low
 from typing import NamedTuple, cast
 
 from retinue.journal.feedback import read_feedback
-from retinue.journal.losses import read_losses
+from retinue.journal.losses import read_failures
 from retinue.journal.records import Choice, RunState
 from retinue.journal.topics import CHOICES
 from retinue.learning.evidence import Evidence, Kind, Subject, Trial, tenant_of
@@ -93,9 +93,9 @@ async def label_answers(store: Store, state: RunState, scores: Sequence[Score], 
                 had_several.add(choice.role)
             last[choice.role] = choice
     evidence = Evidence(store, tenant_of(state.start.caller))
+    failures = await read_failures(journal, state) if last else []
     for role in last.keys() - had_several:
         choice = last[role]
-        failures, _ = await read_losses(journal, state)
         # If it was held back, or other work is missing, the score must name the role.
         was_given = choice.worked and state.ending.status is Status.COMPLETED and not failures
         given = [s.value for s in scores if s.bears_on(choice) and (was_given or s.about)]

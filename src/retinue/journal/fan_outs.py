@@ -7,7 +7,7 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
-from retinue.blackboard.board import SEEDED_KEY, TASK, Board, is_result, result_ref, step_of
+from retinue.blackboard.board import SEEDED_KEY, TASK_REF, Board, is_result, result_ref, step_of
 from retinue.blackboard.pages import Parts, key_at, keys_of
 from retinue.blackboard.values import Codec, Value
 from retinue.cost.preview import Node
@@ -26,7 +26,6 @@ WHOLE_ROWS = "_rows"
 ROW_WARNINGS = "_row_warnings"
 """Given like a shared value, by whoever read the task from a file. They become the run's."""
 
-_TASK = ContextRef(namespace=TASK, key=SEEDED_KEY)
 _WHOLE_ROWS = ContextRef(namespace=WHOLE_ROWS, key=SEEDED_KEY)
 _FOUND_AT_ONCE = 1000
 
@@ -227,18 +226,18 @@ def fan_out_records(reader: RunReader) -> list[FanOutRecord]:
 
 def _first(records: list[FanOutRecord]) -> list[FanOutRecord]:
     """A function may give a fan-out its items in batches, and then each has some of the rows."""
-    if records and records[0].task == _TASK:
+    if records and records[0].task == TASK_REF:
         return records[:1]
     return [each for each in records if each.team == records[0].team]
 
 
 async def _takes_the_task(board: Board, record: FanOutRecord) -> bool:
     """Itself, or a copy that a function passed on."""
-    if record.task == _TASK:
+    if record.task == TASK_REF:
         return True
     if not await board.has(record.task):
         return False
-    given, task = await board.open(record.task), await board.open(_TASK)
+    given, task = await board.open(record.task), await board.open(TASK_REF)
     return isinstance(given, Value) and isinstance(task, Value) and given.text == task.text
 
 
@@ -269,7 +268,7 @@ def _records(reader: RunReader, nodes: list[Node]) -> list[FanOutRecord]:
     while first.kind == "Pipeline":
         first, step = first.members[0], step_ids.child(step, 0)
     if first.kind == "FanOut" and step not in records:  # the run was refused
-        records = {step: FanOutRecord(step, first.name, first.members[0].name, _TASK)} | records
+        records = {step: FanOutRecord(step, first.name, first.members[0].name, TASK_REF)} | records
     ending = reader.state.ending
     if ending and ending.status is Status.COMPLETED:
         return _still_current(list(records.values()))
@@ -291,7 +290,7 @@ def _still_current(records: list[FanOutRecord]) -> list[FanOutRecord]:
 
 def _inferred(reader: RunReader, nodes: list[Node]) -> Iterator[FanOutRecord]:
     members = {f"team:{each.name}": each for each in nodes}
-    previous = _TASK
+    previous = TASK_REF
     for entry in reader.entries:
         if entry.namespace in members and is_result(entry.key):
             step, node = step_of(entry.key), members[entry.namespace]

@@ -22,16 +22,19 @@ _KEYS_NAMED = 5
 
 async def read_losses(journal: Journal, state: RunState) -> tuple[list[FailureList], list[str]]:
     written, lists, cuts = await asyncio.gather(
-        journal.all(WARNINGS), journal.all(FAILURES), journal.all(CUTS)
+        journal.all(WARNINGS), read_failures(journal, state), journal.all(CUTS)
     )
-    lists = list({each.step: each for each in lists}.values())
+    kept = [each async for each in _of_failures(Board(journal, Codec()), lists)]
+    return lists, [*kept, *_of_cuts(cuts), *written]
+
+
+async def read_failures(journal: Journal, state: RunState) -> list[FailureList]:
+    lists = list({each.step: each for each in await journal.all(FAILURES)}.values())
     # A retry that completed has been through every step that still counts.
     is_completed = state.ending and state.ending.status is Status.COMPLETED
     if lists and is_completed and (retries := await journal.all(RETRIES, last=1)):
         lists = [each for each in lists if each.retry == retries[0].number]
-    lists = [each for each in lists if each.failures]
-    kept = [each async for each in _of_failures(Board(journal, Codec()), lists)]
-    return lists, [*kept, *_of_cuts(cuts), *written]
+    return [each for each in lists if each.failures]
 
 
 async def outer_keys(board: Board, lists: Iterable[FailureList]) -> dict[str, list[Value]]:
@@ -48,7 +51,7 @@ async def spoiled_items(board: Board, lists: Iterable[FailureList], count: int) 
     for each in lists:
         own = [Place(each.step, each.retry, n) for n in each.positions]
         places = items.around(each.step, each.retry)[:1] or own
-        if not places or await items.count(places[0]) != count:
+        if not places or not items.is_in_the_task(places[0]):
             return set(range(count))
         spoiled.update(place.position for place in places)
     return spoiled

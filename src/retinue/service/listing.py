@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, TypeVar
 
-from retinue.blackboard.board import Board
+from retinue.blackboard.board import TASK_REF, Board
 from retinue.blackboard.pages import Parts
 from retinue.blackboard.values import Codec, Value
-from retinue.coordinator.execution.execution import TASK_REF
 from retinue.coordinator.requests import find_request, intake_id
 from retinue.coordinator.runs import unbegun_requests
 from retinue.cost.budget import Cost

@@ -10,9 +10,8 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import Field
 
-from retinue.blackboard.board import Board
+from retinue.blackboard.board import TASK_REF, Board
 from retinue.blackboard.values import Codec
-from retinue.coordinator.execution.execution import TASK_REF
 from retinue.coordinator.requests import EVENTS, intake_id
 from retinue.coordinator.run import Run, load_run, undecided
 from retinue.cost.budget import Account

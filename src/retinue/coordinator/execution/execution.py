@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from retinue.blackboard.board import SEEDED_KEY, TASK, Board, is_working, working_ref
+from retinue.blackboard.board import TASK_REF, Board, is_working, working_ref
 from retinue.blackboard.values import Codec
 from retinue.coordinator.estimation.context import EstimateContext
 from retinue.coordinator.estimation.estimator import Estimator
@@ -51,7 +51,6 @@ from retinue.store.base import Balance, Commit, Store, WritesLost
 from retinue.store.journal import Journal, Superseded
 from retinue.util.samples import EvenSample
 
-TASK_REF = ContextRef(namespace=TASK, key=SEEDED_KEY)
 WATCH_INTERVAL = 0.25
 _LEAVE_THE_RUN_WHOLE = (Cause.STORE, Cause.CRASH, Cause.OUTAGE)
 """A crash or an outage is no verdict on the work, so nothing is undone and it can be resumed."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from retinue.blackboard.board import Board, is_result, is_working, result_ref, step_of
 from retinue.journal import step_ids
 from retinue.journal.item_refs import ItemRefs
-from retinue.journal.losses import read_losses
+from retinue.journal.losses import read_failures
 from retinue.journal.records import Attachments, FanOutRecord, Pending, RetryStarted, RunState
 from retinue.journal.replies import finished, origin_of
 from retinue.journal.topics import (
@@ -59,7 +59,7 @@ class _Visit(NamedTuple):
 
 async def retry_record(board: Board, state: RunState, roles: Iterable[str]) -> Record | None:
     """None if there is nothing to redo."""
-    failures, _ = await read_losses(board.journal, state)  # a topology's own have no task
+    failures = await read_failures(board.journal, state)  # a topology's own have no task
     if not (failures or await _unfinished(board.journal)):
         return None
     earlier = await board.journal.all(RETRIES)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any, NamedTuple
 
-from retinue.blackboard.board import Board, step_of
+from retinue.blackboard.board import TASK_REF, Board, is_result, step_of
 from retinue.blackboard.pages import Parts, keys_of
 from retinue.blackboard.values import Value
 from retinue.journal import step_ids
@@ -73,9 +73,12 @@ class Items:
     async def item(self, place: Place) -> Value:
         return await (await self._items_of(place.step, place.retry)).at((place.position,))
 
-    async def count(self, place: Place) -> int:
-        """How many items its fan-out had."""
-        return (await self._items_of(place.step, place.retry)).count
+    def is_in_the_task(self, place: Place) -> bool:
+        """Whether its position is one in the run's task, since only fan-outs came before."""
+        source = self._record(place.step, place.retry).task
+        while not source.path and is_result(source.key) and step_of(source.key) in self._records:
+            source = self._record(step_of(source.key), place.retry).task
+        return source == TASK_REF
 
     async def stored_keys(self, places: list[Place]) -> list[Value]:
         keys = []

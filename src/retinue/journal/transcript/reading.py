@@ -166,8 +166,7 @@ class _Reading:
 
     async def _places_of(self, step: str, moment: float) -> list[Place] | None:
         """None if the step is not for the item that is wanted."""
-        retry = sum(each.at <= moment for each in self._retries)
-        places = await self._items.places(step, retry)
+        places = await self._items.places(step, self._retry_at(moment))
         return None if self._places and self._places.isdisjoint(places) else places
 
     async def _exchange(self, charge: Charge, places: list[Place], *, is_reused: bool) -> Exchange:
@@ -178,6 +177,7 @@ class _Reading:
             fields |= await self._rebuilder.fields(key, charge.step, sent)
         else:
             fields |= await self._unrecorded.fields(charge)
+        keys = await self._items.keys(places)
         return Exchange(
             charge.role,
             charge.step,
@@ -187,12 +187,12 @@ class _Reading:
             charge.usage,
             to_usd(charge.nanos),
             is_unconfirmed=charge.outcome == "unconfirmed",
-            items=await self._items.keys(places),
-            task_failure=await self._task_failure(charge.step),
+            items=keys,
+            task_failure=await self._task_failure(charge.step, keys),
             **fields,
         )
 
-    async def _task_failure(self, step: str) -> str:
+    async def _task_failure(self, step: str, keys: tuple[Any, ...]) -> str:
         """Its last reply counts, since a resume or a retry may have taken the task up again."""
         stops = await self._messages(step_ids.failure(step, e.epoch) for e in self._reader.owners)
         if not (stops and (reason := _failure(stops[-1]))):
@@ -200,8 +200,15 @@ class _Reading:
         attempts = [step]
         if task := await self._journal.get(MESSAGES, step):  # with new input, it had a new id
             attempts += [step_ids.redo(origin_of(task), each.number) for each in self._retries]
-        results = await self._messages(map(step_ids.result, attempts))
-        return "" if any(stops[-1].at <= e.at < self._reader.until for e in results) else reason
+        for result in await self._messages(map(step_ids.result, attempts)):
+            if stops[-1].at <= result.at < self._reader.until:
+                places = await self._items.places(step, self._retry_at(result.at))
+                if await self._items.keys(places) == keys:  # another item may have its position now
+                    return ""
+        return reason
+
+    def _retry_at(self, moment: float) -> int:
+        return sum(each.at <= moment for each in self._retries)
 
     async def _messages(self, ids: Iterable[str]) -> list[Message]:
         """Those that exist."""

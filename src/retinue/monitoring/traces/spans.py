@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from retinue.blackboard.board import SEEDED_KEY, TASK
+from retinue.blackboard.board import TASK_REF
 from retinue.cost.money import NANOS_PER_USD
 from retinue.journal import step_ids
 from retinue.journal.reader import RunReader
@@ -116,7 +116,7 @@ class _Builder:
             attributes["retinue.run.rehearsal"] = True
         end = ending.at if ending else owner.at
         span = Span(f"run {owner.epoch}", "invoke_workflow", start.team, owner.at, end, attributes)
-        span.given = ContextRef(namespace=TASK, key=SEEDED_KEY)
+        span.given = TASK_REF
         if ending is None:
             span.error = "interrupted"
             return span
