@@ -40,6 +40,8 @@ from tests.tools.support import PlainSite, opened
 PAY = "pay-7731905"
 Pay = Annotated[str, Requires("payroll")]
 SALARY = {"result.salary": "payroll"}
+CSV = f"name,salary\nAda,{PAY}"
+LEFT_OUT = "[content that cannot be filtered for this caller left out]"
 T = TypeVar("T")
 
 
@@ -423,6 +425,35 @@ async def test_an_id_may_stand_where_a_path_expects_a_record(members):
 async def test_a_path_names_the_items_of_a_named_tuple(path, row):
     value = row if row._fields == ("members",) else {"members": [row]}
     assert PAY not in repr(await call(giving(Any, value, field_permissions={path: "payroll"})))
+
+
+async def by_path(path, value):
+    """What a caller without the permission gets, and whether there is a warning."""
+    made = giving(Any, value, field_permissions={path: "payroll"})
+    assert (await call(made, "payroll")).value == value
+    seen = await call(made)
+    return to_jsonable_python(seen.value), bool(seen.left_out)
+
+
+class Shouting(BaseModel):
+    members: Any
+
+    @field_serializer("members")
+    def written(self, members):
+        return str(members).upper()
+
+
+@pytest.mark.parametrize(
+    ("team", "expected"),
+    [
+        (Shouting(members=CSV), {"members": LEFT_OUT}),
+        (Shouting(members=[ADA]), {"members": LEFT_OUT}),
+        (namedtuple("Team", "name members")("Sales team", CSV), ["Sales team", LEFT_OUT]),
+        ({"members": RootModel[str](CSV)}, {"members": LEFT_OUT}),
+    ],
+)
+async def test_what_has_no_fields_is_left_out_whatever_holds_it(team, expected):
+    assert await by_path("result.team.members.salary", {"team": team}) == ({"team": expected}, True)
 
 
 # Arguments

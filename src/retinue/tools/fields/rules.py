@@ -82,7 +82,8 @@ class Place:
                 waiting += rule.also
         self.requires = frozenset(name for rule in found for name in rule.requires)
         self.requires_if_opaque = frozenset(n for rule in found for n in rule.requires_if_opaque)
-        self.rules = frozenset(rule for rule in found if rule.named or rule.others)
+        self.rules = frozenset(r for r in found if r.named or r.others or r.requires_if_opaque)
+        """All that is needed to make this place again, for a value that is shown."""
         self._names = {name for rule in self.rules for name in rule.named}
         self._children: dict[str | None, Place] = {}
 

@@ -90,7 +90,9 @@ class FieldFilter:
         """The items of a named tuple are fields too."""
         if not _is_named_tuple(items):
             return [place] * len(items)
-        whole = [*place.rules, *self._rules_of(type(items))]
+        # Its items have names, so no record is expected in each of them.
+        outer = (rule for rule in place.rules if not rule.requires_if_opaque)
+        whole = [*outer, *self._rules_of(type(items))]
         fields = [place.child(name) for name in items._fields]
         if not all(each.requires <= self._held for each in (Place(whole), *fields)):
             raise ValueError("without one of its items, the others would change places")
