@@ -6,6 +6,7 @@ from collections import deque, namedtuple
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -454,6 +455,82 @@ class Shouting(BaseModel):
 )
 async def test_what_has_no_fields_is_left_out_whatever_holds_it(team, expected):
     assert await by_path("result.team.members.salary", {"team": team}) == ({"team": expected}, True)
+
+
+ROWS = [
+    [[1, 52000], [2, 61000]],
+    [(Decimal(52000),)],
+    deque([(1, 52000)]),
+    json.dumps([["Ada Lovelace", 52000]]),
+    RootModel[list[list[int]]]([[1, 52000]]),
+    ("Ada", 52000),
+    ["Ada", 52000],
+]
+
+
+@pytest.mark.parametrize("value", [*ROWS, (1, 52000), json.dumps([CSV]), bytearray(b"52000")])
+async def test_the_same_things_have_no_fields_at_the_top_and_further_in(value):
+    assert await by_path("result.salary", value) == (LEFT_OUT, True)
+    assert await by_path("result.a.salary", {"a": value}) == ({"a": LEFT_OUT}, True)
+
+
+@pytest.mark.parametrize("value", [PAY, ["Ada", PAY]])
+async def test_a_whole_result_is_not_taken_for_an_id(value):
+    assert await by_path("result.salary", value) == (LEFT_OUT, True)
+
+
+@pytest.mark.parametrize("path", ["result.d.*.salary", "result.*.*.salary", "result.**.salary"])
+@pytest.mark.parametrize(
+    "value",
+    [
+        *ROWS,
+        CSV,
+        f'Staff\r\n"Name";"Salary"\r\nAda;{PAY}',
+        f"| name | salary |\n|---|---|\n| Ada | {PAY} |",
+        f"{json.dumps(ADA)}\n{json.dumps(ADA)}",
+    ],
+)
+async def test_a_wildcard_leaves_out_rows_and_text_that_labels_the_field(path, value):
+    assert await by_path(path, {"d": {"a": value}}) == ({"d": {"a": LEFT_OUT}}, True)
+
+
+@pytest.mark.parametrize("path", ["result.*.salary", "result.**.salary"])
+async def test_a_wildcard_shows_prose_and_plain_lists(path):
+    whole = {
+        "about": "We discuss leave, salary, and hours.",
+        "notes": ["Founded in May.\nMoved in June.", "张三"],
+        "columns": ("name", "salary"),
+        "scores": [1, 2.5, None],
+    }
+    assert await by_path(path, whole) == (to_jsonable_python(whole), False)
+
+
+def test_the_samples_in_a_schema_are_not_taken_for_rows():
+    class Scored(Named):
+        salary: int
+        grade: Literal["a", 1]
+        scores: list[int] = Field(examples=[[1, 2]])
+
+    made = giving(Scored, None, field_permissions={"result.**.salary": "payroll"})
+    shown = made._seen_with(frozenset()).output_schema["properties"]
+    assert (shown["grade"]["enum"], shown["scores"]["examples"]) == (["a", 1], [[1, 2]])
+
+
+@pytest.mark.parametrize(
+    ("value", "is_id"),
+    [
+        ("gid:7", True),
+        ("https://api.example.com/customers/7", True),
+        ([7, 8, None], True),
+        (["cus_7", "cus_8"], True),
+        ("salary:52000", False),
+        ("https://api.example.com/customers/7?pay=52000", False),
+        ("张三", False),
+    ],
+)
+async def test_what_counts_as_an_id(value, is_id):
+    expected = {"a": value if is_id else LEFT_OUT}
+    assert await by_path("result.a.salary", {"a": value}) == (expected, not is_id)
 
 
 # Arguments

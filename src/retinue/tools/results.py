@@ -23,10 +23,10 @@ _MAX_DEPTH = 64
 _MAX_NAMES = 8
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a]")
 _MEDIA_TYPE = re.compile(r"[\w.+-]{1,40}/[\w.+-]{1,80}")
-_COLLECTIONS = (list, tuple, set, frozenset, deque)
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 BYTES = (bytes, bytearray, memoryview)
+COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +113,7 @@ def parts_of(value: Any) -> Collection[Any]:
     """The items of a collection, or the fields of an object."""
     if isinstance(value, dict):
         return value.values()
-    if isinstance(value, _COLLECTIONS):
+    if isinstance(value, COLLECTIONS):
         return value
     return (_fields(value) or {}).values()
 
@@ -189,7 +189,7 @@ def drained(value: Any, classes: set[type]) -> Any:
     if isinstance(value, Iterator):
         value = list(value)
         classes |= classes_in(value)
-    if isinstance(value, _COLLECTIONS):
+    if isinstance(value, COLLECTIONS):
         return [drained(each, classes) for each in value]
     # The fields come first, because writing the object turns their items into plain data.
     record = copy.copy(value)

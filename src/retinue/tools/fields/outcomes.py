@@ -6,12 +6,11 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from retinue.files.file import File
 from retinue.tools.failures import ToolFailure
 from retinue.tools.fields.access import FieldRules, mentions
 from retinue.tools.fields.annotations import rules_of_class
 from retinue.tools.fields.rules import Place, Rule, at_any_depth, hidden_names, permissions_in
-from retinue.tools.fields.values import UNFILTERED, FieldFilter, structured
+from retinue.tools.fields.values import UNFILTERED, FieldFilter, is_opaque
 from retinue.tools.results import LOST_FIELDS, Result, placeholder
 
 _WITHHELD = "the details are withheld from this caller"
@@ -94,21 +93,12 @@ class OutcomeFilter:
 
     def _value(self, value: Any, fields: FieldFilter) -> Any:
         try:
-            if not self._held.issuperset(
-                permissions_in(self._rules.result_paths)
-            ) and _has_no_fields(value):
+            hides_by_path = not self._held.issuperset(permissions_in(self._rules.result_paths))
+            # No id stands in for a whole result, so any text is suspect.
+            if hides_by_path and is_opaque(value, is_suspect=bool, expects_record=True):
                 return UNFILTERED
             # Validation can turn an object into plain data, which no longer shows its class.
             lost = self._of_classes and self._of_classes - fields.rules_of_classes_in(value)
             return fields.visible(value, Place([*self._rules.result, at_any_depth(lost)]))
         except Exception:  # it is nested too deep, or a property or a serializer of its own failed
             return UNFILTERED
-
-
-def _has_no_fields(value: Any) -> bool:
-    """Prose or a file, where paths expect fields. It may say in words what they would hide."""
-    if isinstance(value, str):
-        return bool(value.strip()) and structured(value) is None
-    if isinstance(value, list | tuple):
-        return any(map(_has_no_fields, value))
-    return isinstance(value, File | bytes)

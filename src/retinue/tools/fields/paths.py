@@ -63,13 +63,14 @@ def rule_for(
     _require_field(path, parts, schema)
     rule = Rule(permissions)
     for part in reversed(parts):
+        if path.startswith("result") and not rule.requires:
+            is_wildcard = part in (ANY_KEY, ANY_DEPTH)
+            rule = Rule(also=[rule], requires_if_opaque=permissions, is_wildcard=is_wildcard)
         if part == ANY_DEPTH:
             rule = at_any_depth([rule])
         elif part == ANY_KEY:
             rule = Rule(others=[rule])
         else:
-            if path.startswith("result") and not rule.requires:
-                rule = Rule(also=[rule], requires_if_opaque=permissions)
             rule = Rule(named={key: [rule] for key in sorted(spellings.get(part, [part]))})
     return rule
 

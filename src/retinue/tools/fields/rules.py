@@ -20,6 +20,8 @@ class Rule:
     """For the same value, as the options of a union are."""
     requires_if_opaque: tuple[str, ...] = ()
     """A path expects fields here, so prose or a file may hold what the path would hide."""
+    is_wildcard: bool = False
+    """The path comes here by a wildcard, so the value may have nothing to do with it."""
 
     def links(self) -> list[list[Rule]]:
         return [*self.named.values(), self.others, self.also]
@@ -81,7 +83,7 @@ class Place:
                 found.add(rule)
                 waiting += rule.also
         self.requires = frozenset(name for rule in found for name in rule.requires)
-        self.requires_if_opaque = frozenset(n for rule in found for n in rule.requires_if_opaque)
+        self.guards = [rule for rule in found if rule.requires_if_opaque]
         self.rules = frozenset(r for r in found if r.named or r.others or r.requires_if_opaque)
         """All that is needed to make this place again, for a value that is shown."""
         self._names = {name for rule in self.rules for name in rule.named}

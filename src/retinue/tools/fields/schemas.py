@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Set
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -103,7 +104,9 @@ class _Writer:
         if None in out.values():
             return None
         for key in node.keys() & _SAMPLES:
-            out[key] = FieldFilter(self._held).visible(node[key], place)
+            visible = partial(FieldFilter(self._held).visible, place=place)
+            is_several = key in ("examples", "enum") and isinstance(node[key], list)
+            out[key] = [*map(visible, node[key])] if is_several else visible(node[key])
         return self._with_fields(out, place)
 
     def _with_fields(self, out: JsonSchema, place: Place) -> JsonSchema | None:

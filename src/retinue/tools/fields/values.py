@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
-from collections import deque
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from typing import Any
 
@@ -15,13 +14,14 @@ from pydantic_core import to_jsonable_python
 
 from retinue.files.file import File, as_label
 from retinue.tools.fields.annotations import rules_of_class
-from retinue.tools.fields.rules import Place, Rule, at_any_depth, permissions_in
-from retinue.tools.results import classes_in, placeholder
+from retinue.tools.fields.rules import Place, Rule, at_any_depth, hidden_names, permissions_in
+from retinue.tools.results import BYTES, COLLECTIONS, classes_in, placeholder
 
 UNFILTERED = "content that cannot be filtered for this caller"
 
-_ID = re.compile(r"[A-Za-z0-9_@.-]*")
-_COLLECTIONS = (list, tuple, set, frozenset, deque)
+# Only ASCII, since a sentence in Chinese has no spaces either.
+_ID = re.compile(r"[A-Za-z0-9_@.:/-]*")
+_CELL_END = re.compile(r"[,;|\t\r\n]")
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 _UNWRITABLE = object()
 
@@ -52,6 +52,7 @@ class FieldFilter:
         self._held = held
         self._of_class: dict[type, list[Rule]] = {}
         self._places: dict[tuple[frozenset[Rule], type], Place] = {}
+        self._hidden: dict[Rule, set[str]] = {}
         self.removed: list[str] = []
         """The keys that were taken out so far."""
         self.met_opaque = False
@@ -64,7 +65,7 @@ class FieldFilter:
         """The value itself if nothing in it is hidden. It is never changed in place."""
         before = len(self.removed)
         kept: Any
-        if not place.requires_if_opaque <= self._held and _is_opaque(value):
+        if place.guards and any(self._withholds(value, each) for each in place.guards):
             self.removed.append(UNFILTERED)
             self.met_opaque = True
             return placeholder(UNFILTERED)
@@ -72,7 +73,7 @@ class FieldFilter:
             kept = self._text(value, place)
         elif isinstance(value, Mapping):
             kept = self._mapping(value, place)
-        elif isinstance(value, _COLLECTIONS):
+        elif isinstance(value, COLLECTIONS):
             items = [*map(self.visible, value, self._places_in(value, place))]
             kept = tuple(items) if isinstance(value, tuple) else items
         elif _is_record(value):
@@ -80,6 +81,19 @@ class FieldFilter:
         else:
             return value
         return kept if len(self.removed) > before else value
+
+    def _withholds(self, value: Any, guard: Rule) -> bool:
+        if self._held >= {*guard.requires_if_opaque}:
+            return False
+        if guard not in self._hidden:
+            self._hidden[guard] = {name.lower() for name in hidden_names([guard], self._held)}
+
+        def is_suspect(text: str) -> bool:
+            # An id often stands in for a record.
+            is_expected = guard.is_wildcard or _ID.fullmatch(text)
+            return not is_expected or _labels(text.lower(), self._hidden[guard])
+
+        return is_opaque(value, is_suspect, expects_record=not guard.is_wildcard)
 
     def _shows(self, key: str, place: Place) -> bool:
         if not (is_shown := place.requires <= self._held):
@@ -169,14 +183,44 @@ def structured(text: str) -> Any:
     return None
 
 
-def _is_opaque(value: Any) -> bool:
-    """Prose, a file, or rows whose cells have no names. An id often stands in for a record."""
+def is_opaque(value: Any, is_suspect: Callable[[str], bool], *, expects_record: bool) -> bool:
+    """Whether it may hold a field's value without the name: in text, in a file or in a row."""
+    if isinstance(value, RootModel):
+        return is_opaque(value.root, is_suspect, expects_record=expects_record)
     if isinstance(value, str):
-        return not _ID.fullmatch(value.strip()) and structured(value) is None
-    if isinstance(value, list | tuple) and not _is_named_tuple(value):
-        rows = (row for row in value if isinstance(row, list | tuple) and not _is_named_tuple(row))
-        return any(isinstance(cell, str | int | float) for row in rows for cell in row)
-    return isinstance(value, File | bytes)
+        if (data := structured(value)) is None:
+            return is_suspect(value.strip())
+        value = data
+    if not _is_list(value):
+        return expects_record and isinstance(value, (File, *BYTES))
+    # A list of ids or of amounts is of one kind, and is seldom a tuple.
+    cells = _cells(value)
+    is_mixed = len({isinstance(each, str) for each in cells}) > 1
+    if is_mixed or (cells and expects_record and isinstance(value, tuple)):
+        return True
+    return any(
+        (_is_list(each) and _cells(each))
+        or is_opaque(each, is_suspect, expects_record=expects_record)
+        for each in value
+    )
+
+
+def _cells(row: Any) -> list[Any]:
+    plain = (each for each in row if not isinstance(each, (dict, Mapping, *COLLECTIONS)))
+    return [each for each in plain if each is not None and not _is_record(each)]
+
+
+def _labels(text: str, names: Set[str]) -> bool:
+    """Whether one of the names heads a column, as in CSV, or is a key, as in JSON Lines."""
+    names = {name for name in names if name in text}
+    heads = _CELL_END.split(text.rpartition("\n")[0]) if names else []
+    return any(each.strip(" \"'\ufeff") in names for each in heads) or any(
+        re.search(rf"(?<![a-z]){re.escape(name)}[\"']? *[:=]", text) for name in names
+    )
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, COLLECTIONS) and not _is_named_tuple(value)
 
 
 def _is_named_tuple(value: Any) -> bool:
