@@ -22,6 +22,7 @@ UNFILTERED = "content that cannot be filtered for this caller"
 # Only ASCII, since a sentence in Chinese has no spaces either.
 _ID = re.compile(r"[A-Za-z0-9_@.:/-]*")
 _CELL_END = re.compile(r"[,;|\t\r\n]")
+_NEVER_OPAQUE = frozenset({dict, int, float, bool, type(None)})  # most of a large result
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 _UNWRITABLE = object()
 
@@ -83,7 +84,7 @@ class FieldFilter:
         return kept if len(self.removed) > before else value
 
     def _withholds(self, value: Any, guard: Rule) -> bool:
-        if self._held >= {*guard.requires_if_opaque}:
+        if type(value) in _NEVER_OPAQUE or self._held >= {*guard.requires_if_opaque}:
             return False
         if guard not in self._hidden:
             self._hidden[guard] = {name.lower() for name in hidden_names([guard], self._held)}
@@ -212,8 +213,9 @@ def _cells(row: Any) -> list[Any]:
 
 def _labels(text: str, names: Set[str]) -> bool:
     """Whether one of the names heads a column, as in CSV, or is a key, as in JSON Lines."""
-    names = {name for name in names if name in text}
-    heads = _CELL_END.split(text.rpartition("\n")[0]) if names else []
+    if not (names := {name for name in names if name in text}):
+        return False
+    heads = _CELL_END.split(text.rpartition("\n")[0])
     return any(each.strip(" \"'\ufeff") in names for each in heads) or any(
         re.search(rf"(?<![a-z]){re.escape(name)}[\"']? *[:=]", text) for name in names
     )
