@@ -287,6 +287,24 @@ async def test_what_an_iterator_gives_hides_its_field_wherever_the_iterator_is(h
     assert (written.count(ADA["name"]), written.count(PAY)) == (2, 2 * len(held))
 
 
+async def test_what_an_iterator_gives_hides_its_field_beside_an_object_of_the_same_class():
+    seen = await call(giving(Any, [Person(**ADA), Loose(rows=iter([Person(**ADA)]))]))
+    assert to_jsonable_python(seen.value) == [SEEN, {"rows": [SEEN]}]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "paths"), [(list[Person], {}), (Any, {"result.rows.salary": "payroll"})]
+)
+async def test_a_computed_field_is_filtered_by_its_annotation_or_a_path(annotation, paths):
+    class Report(BaseModel):
+        @computed_field(return_type=annotation)
+        def rows(self):
+            return [Person(**ADA)]
+
+    written = to_json((await call(giving(Any, Report(), field_permissions=paths))).value).decode()
+    assert ADA["name"] in written and PAY not in written
+
+
 async def test_an_object_that_a_validator_makes_hides_its_field():
     made = giving(Annotated[Named, BeforeValidator(lambda given: Paid(**given))], ADA)
     assert to_jsonable_python((await call(made)).value) == SEEN

@@ -41,6 +41,11 @@ class Result:
     """Those with fields that the value was made of, even if it is plain data by now."""
 
 
+@dataclasses.dataclass
+class Flattened:
+    """Among a result's classes, it says that objects of any of the others may be plain data."""
+
+
 def looks_binary(text: str) -> bool:
     """Text has no such control characters, and nearly every binary format has."""
     return _CONTROL.search(text) is not None
@@ -192,6 +197,7 @@ def drained(value: Any, classes: set[type]) -> Any:
     if isinstance(value, COLLECTIONS):
         return [drained(each, classes) for each in value]
     # The fields come first, because writing the object turns their items into plain data.
+    classes.add(Flattened)
     record = copy.copy(value)
     extra = getattr(record, "__pydantic_extra__", None) or {}
     for name, part in (_fields(value) or {}).items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from retinue.tools.failures import ToolFailure
@@ -11,7 +11,7 @@ from retinue.tools.fields.access import FieldRules, mentions
 from retinue.tools.fields.annotations import rules_of_class
 from retinue.tools.fields.rules import Place, Rule, at_any_depth, hidden_names, permissions_in
 from retinue.tools.fields.values import UNFILTERED, FieldFilter, is_opaque
-from retinue.tools.results import LOST_FIELDS, Result, placeholder
+from retinue.tools.results import LOST_FIELDS, Flattened, Result, placeholder
 
 _WITHHELD = "the details are withheld from this caller"
 _STATUS = re.compile(r"http_(\d{3})")
@@ -30,14 +30,16 @@ class OutcomeFilter:
         self._hides_declared = not held.issuperset(rules.result_permissions)
         self._of_classes: set[Rule] = set()
         self._met_restricted_class = False
+        self._is_flattened = False
 
     @property
     def is_active(self) -> bool:
         """Whether something in a result is hidden from this caller."""
         return self._hides_declared or bool(self._of_classes)
 
-    def note(self, classes: Iterable[type]) -> None:
+    def note(self, classes: Collection[type]) -> None:
         """A Python function may return objects of classes that its annotation does not name."""
+        self._is_flattened |= Flattened in classes
         for rules in filter(None, map(rules_of_class, classes)):
             self._met_restricted_class = True
             if not self._held.issuperset(permissions_in(rules)):
@@ -98,7 +100,9 @@ class OutcomeFilter:
             if hides_by_path and is_opaque(value, is_suspect=bool, expects_record=True):
                 return UNFILTERED
             # Validation can turn an object into plain data, which no longer shows its class.
-            lost = self._of_classes and self._of_classes - fields.rules_of_classes_in(value)
+            lost = self._of_classes
+            if lost and not self._is_flattened:
+                lost = lost - fields.rules_of_classes_in(value)
             return fields.visible(value, Place([*self._rules.result, at_any_depth(lost)]))
         except Exception:  # it is nested too deep, or a property or a serializer of its own failed
             return UNFILTERED
