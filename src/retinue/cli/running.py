@@ -37,26 +37,20 @@ def start_run(
             earlier = runtime.load(run_id)
             spent = earlier.cost_by_role
             budget = given.limits.apply(reader_of(earlier).state.owner.budget, loaded.default_cap)
-    start = partial(
-        driver_of(runtime).start,
-        loaded.team,
-        given.task,
-        budget=budget,
-        shared=given.shared,
-        run_id=run_id,
-        caller=caller,
-        source=loaded.source,
-        reuse=given.reuse,
-        **vars(given.scope),
-    )
-    return _watch(start, RunProgress(loaded.resolved.roles, budget, spent))
+    options = {"team": loaded.team, "task": given.task, "shared": given.shared, "caller": caller}
+    options |= {"run_id": run_id, "reuse": given.reuse, **vars(given.scope)}
+    return watch_new_run(loaded, runtime, budget, options, spent)
 
 
 def watch_new_run(
-    loaded: LoadedTeam, runtime: Runtime, budget: Budget | None, options: Mapping[str, Any]
+    loaded: LoadedTeam,
+    runtime: Runtime,
+    budget: Budget | None,
+    options: Mapping[str, Any],
+    spent: Mapping[str, Cost] | None = None,
 ) -> Run[Any]:
     start = partial(driver_of(runtime).start, **options, budget=budget, source=loaded.source)
-    progress = RunProgress(loaded.resolved.roles, budget, {})
+    progress = RunProgress(loaded.resolved.roles, budget, spent or {})
     return _watch(lambda listener: start(listener=listener), progress)
 
 

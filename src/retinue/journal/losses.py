@@ -10,7 +10,7 @@ from itertools import islice
 from retinue.blackboard.board import Board
 from retinue.blackboard.values import Codec, Value
 from retinue.journal.records import Cut, FailureList, RunState
-from retinue.journal.topics import CUTS, FAILURES, RETRIES, WARNINGS
+from retinue.journal.topics import CUTS, FAILURES, WARNINGS, latest_retry
 from retinue.journal.transcript.items import Items, Place
 from retinue.protocol.errors import clip
 from retinue.protocol.status import Status
@@ -32,8 +32,8 @@ async def read_failures(journal: Journal, state: RunState) -> list[FailureList]:
     lists = list({each.step: each for each in await journal.all(FAILURES)}.values())
     # A retry that completed has been through every step that still counts.
     is_completed = state.ending and state.ending.status is Status.COMPLETED
-    if lists and is_completed and (retries := await journal.all(RETRIES, last=1)):
-        lists = [each for each in lists if each.retry == retries[0].number]
+    if lists and is_completed and (retry := await latest_retry(journal)):
+        lists = [each for each in lists if each.retry == retry]
     return [each for each in lists if each.failures]
 
 

@@ -16,7 +16,7 @@ from retinue.protocol.chat import Answer
 from retinue.protocol.events import ToolUsed
 from retinue.protocol.messages import Message
 from retinue.store.base import Record
-from retinue.store.journal import Topic
+from retinue.store.journal import Journal, Topic
 from retinue.tools.observation import Observation
 from retinue.util.hashing import digest
 
@@ -69,3 +69,9 @@ CALL_EVENTS = checkpoints(records.CallEvent)
 def warning(text: str) -> Record:
     """Named by its text, so that a thousand tasks that meet one outage report it once."""
     return WARNINGS.record(digest(text), text)
+
+
+async def latest_retry(journal: Journal) -> int:
+    """How often the run has been resumed with `retry_failed`."""
+    retries = await journal.all(RETRIES, last=1)
+    return retries[0].number if retries else 0

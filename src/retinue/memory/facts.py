@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from retinue.blackboard.values import Codec
 from retinue.memory.scope import Scope
@@ -14,6 +15,8 @@ from retinue.protocol.errors import BoardError, ConfigError
 from retinue.store.base import Store
 from retinue.store.journal import Topic
 from retinue.util.checks import require_amount, require_name
+
+T = TypeVar("T")
 
 MAX_VALUE_BYTES = 1000
 MAX_SOURCE = 200
@@ -61,6 +64,17 @@ def expiry(whose: str, now: datetime, lifetime: float | None) -> datetime | None
     return now + timedelta(seconds=min(float(lifetime), MAX_LIFETIME))
 
 
+def in_force(
+    entries: list[T],
+    now: datetime,
+    key: Callable[[T], str],
+    expires: Callable[[T], datetime | None],
+) -> list[T]:
+    """The newest under each key, unless it has expired."""
+    newest = {key(entry): entry for entry in entries}
+    return [e for e in entries if e is newest[key(e)] and not ((end := expires(e)) and end <= now)]
+
+
 @dataclass(frozen=True)
 class _StoredFact:
     id: str
@@ -90,10 +104,4 @@ async def sweep_facts(store: Store, space: str, also: str | None = None) -> None
 
 
 def _current(entries: list[_StoredFact]) -> list[_StoredFact]:
-    newest, now = {entry.fact.key: entry for entry in entries}, datetime.now(UTC)
-    return [
-        entry
-        for entry in entries
-        if entry is newest[entry.fact.key]
-        and not (entry.fact.expires and entry.fact.expires <= now)
-    ]
+    return in_force(entries, datetime.now(UTC), lambda e: e.fact.key, lambda e: e.fact.expires)

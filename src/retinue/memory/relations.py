@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from retinue.memory.entities import identity, require_entity
-from retinue.memory.facts import expiry, require_source
+from retinue.memory.facts import expiry, in_force, require_source
 from retinue.memory.scope import Scope
 from retinue.protocol.errors import ConfigError
 from retinue.store.base import Store
@@ -114,10 +114,4 @@ async def _remove(store: Store, space: str, entries: Sequence[_StoredRelation]) 
 
 
 def _current(entries: list[_StoredRelation]) -> list[_StoredRelation]:
-    newest, now = {entry.key: entry for entry in entries}, datetime.now(UTC)
-    return [
-        entry
-        for entry in entries
-        if entry is newest[entry.key]
-        and not (entry.relation.expires and entry.relation.expires <= now)
-    ]
+    return in_force(entries, datetime.now(UTC), lambda e: e.key, lambda e: e.relation.expires)

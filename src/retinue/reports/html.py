@@ -161,6 +161,7 @@ def environment() -> Environment:
         "charts": charts,
         "checks": checks,
         "failure_in": failure_in,
+        "lacks_a_price": preview_wording.lacks_a_price,
         "listings": listings,
         "transcript": transcript,
     }

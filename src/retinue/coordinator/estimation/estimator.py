@@ -65,6 +65,11 @@ class Estimator:
         self._functions: dict[str, FunctionCostModel] = {}
         self._past_counts: dict[Team, PastCounts | None] = {}
 
+    def take_limits_of(self, other: Estimator) -> None:
+        """What `make_estimator` learned from the budget and the store."""
+        self.is_partial, self.account_left = other.is_partial, other.account_left
+        self.route_complaints = other.route_complaints
+
     def estimate(
         self, team: Team, size: Size, context: EstimateContext, kind: TaskKind = TaskKind()
     ) -> Estimate:

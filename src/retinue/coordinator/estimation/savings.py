@@ -56,8 +56,7 @@ def _price_changes(
     as_is = Estimator(
         estimator.resolved, history, estimator.seeded, estimator.premium, estimator.scope
     )
-    as_is.is_partial, as_is.account_left = estimator.is_partial, estimator.account_left
-    as_is.route_complaints = estimator.route_complaints
+    as_is.take_limits_of(estimator)
     models = _models_by_cost(as_is, preview)
     changes = [
         *_packs(as_is, preview),
@@ -91,8 +90,7 @@ class _ChangedEstimator(Estimator):
             for name, model in change.models.items()
         }
         super().__init__(resolved, history, as_is.seeded, as_is.premium, as_is.scope)
-        self.is_partial, self.account_left = as_is.is_partial, as_is.account_left
-        self.route_complaints = as_is.route_complaints
+        self.take_limits_of(as_is)
         self._as_is, self._widths = as_is, change.widths
 
     def estimate(

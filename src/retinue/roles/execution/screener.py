@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from retinue.journal import step_ids
 from retinue.journal.records import ScreenAction, Screened
-from retinue.journal.topics import RETRIES, SCREENED, warning
+from retinue.journal.topics import SCREENED, latest_retry, warning
 from retinue.learning.evidence import Evidence, tenant_of
 from retinue.learning.signatures import SignatureIndex, remember
 from retinue.protocol.errors import Stop, Suspended, clip, describe
@@ -67,7 +67,7 @@ class Screener:
                 if earlier.action != "block":
                     return earlier
                 block = earlier
-            retry = await _retry_of(task)
+            retry = await latest_retry(task.journal) if task.journal.epoch > 1 else 0
             # Work may rest on a withheld result. None rests on a blocked task.
             if block and (incoming.tool or block.retry == retry):
                 return block
@@ -125,11 +125,6 @@ def _fail(task: Task, check: Check, incoming: Incoming, how: str) -> NoReturn:
 
 def _evidence(task: Task) -> Evidence:
     return Evidence(task.journal.store, tenant_of(task.config.caller))
-
-
-async def _retry_of(task: Task) -> int:
-    retries = await task.journal.all(RETRIES, last=1) if task.journal.epoch > 1 else ()
-    return retries[0].number if retries else 0
 
 
 def _one_line(reason: str) -> str:

@@ -12,7 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from retinue.blackboard.board import working_ref
 from retinue.journal import step_ids
 from retinue.journal.records import CallEvent, Pending, SideEffect
-from retinue.journal.topics import CALL_EVENTS, EFFECTS, INTENTS, OBSERVATIONS, RETRIES, checkpoints
+from retinue.journal.topics import (
+    CALL_EVENTS,
+    EFFECTS,
+    INTENTS,
+    OBSERVATIONS,
+    checkpoints,
+    latest_retry,
+)
 from retinue.protocol.errors import Stop, StoreError, ToolError, clip
 from retinue.protocol.status import Cause
 from retinue.roles.execution.approvals import quoted
@@ -122,8 +129,7 @@ class CallLog:
             if not any(bodies):  # not at the first gap, which a failed commit can leave
                 break
             events |= {n: CALL_EVENTS.parse(b) for n, b in zip(numbers, bodies, strict=True) if b}
-        retries = await journal.all(RETRIES, last=1) if task.role.gateway_models else []
-        return cls(task, events, retries[0].number if retries else 0)
+        return cls(task, events, await latest_retry(journal) if task.role.gateway_models else 0)
 
     @asynccontextmanager
     async def making(self, call: Call) -> AsyncIterator[str]:
