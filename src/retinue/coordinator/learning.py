@@ -59,13 +59,16 @@ async def learn_from(store: Store, state: RunState) -> None:
         return
     scores = await _scores_of(store, start.id)
     uses: defaultdict[Subject, defaultdict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
+    has_answers = False
     async for page in Journal(store, start.id).pages(CHOICES):
         for choice in page:
             given = [each.value for each in scores if each.bears_on(choice)]
             if choice.kind == "cached_plan":
                 if min(given, default=1) < 0.5:
                     await store.remove(start.scope.space, choice.name, [choice.option])
-            elif choice.kind != "confidence":
+            elif choice.kind == "confidence":
+                has_answers = True
+            else:
                 outcome = _outcome(choice, state, given)
                 if outcome is not None:
                     options = uses[_subject(choice)]
@@ -77,7 +80,8 @@ async def learn_from(store: Store, state: RunState) -> None:
             # It bears on the next checks, however many runs have passed since this one.
             trials = [replace(each, at=time.time()) for each in trials]
         await evidence.add(subject, trials)
-    await label_answers(store, state, scores, run)
+    if has_answers:
+        await label_answers(store, state, scores, run)
 
 
 async def label_answers(store: Store, state: RunState, scores: Sequence[Score], key: str) -> None:

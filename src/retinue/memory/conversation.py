@@ -104,16 +104,12 @@ class StoredConversation:
         return not self.turns or self.turns[-1].expires <= time.time()
 
     def repeated_by(self, history: Sequence[Mapping[str, str]]) -> list[StoredTurn]:
-        """The turn that a run asks again, or several if they had the same words."""
-        if comment_in(history) is None:
-            return []
+        """For a run that asks again: the old turn, or several if they had the same words."""
         while comment_in(history[:-3]) and history[-6] == history[-3]:  # it was asked again before
             history = history[:-3]
         task, reply = (each["content"] for each in history[-3:-1])
-        task, reply = (
-            task[: _TASK_BYTES_QUOTED // 5],
-            clip(reply, MAX_SAID_BYTES),
-        )  # both may be cut
+        # Either may have been cut, in the history or in the log.
+        task, reply = task[: _TASK_BYTES_QUOTED // 5], clip(reply, MAX_SAID_BYTES)
         originals = (each for each in self.turns if each.repeats is None)
         return [each for each in originals if each.reply == reply and each.task.startswith(task)]
 

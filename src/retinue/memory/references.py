@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain
@@ -117,13 +118,18 @@ class _Past:
     def since(self, pointer: Pointer) -> list[Mentions]:
         """The last turn that names one of its kind, and those that ended or began after it."""
         turns, unfinished = self._conversation.turns, self._conversation.unfinished
-        naming = [t for t in turns if _of_kind(self._find(_text(t)).entities, pointer)]
-        began = naming[-1].began if naming else 0
+
+        def naming(until: float = math.inf) -> Iterator[StoredTurn]:
+            """Newest first, and lazily, since finding the names in a long turn is slow."""
+            earlier = (each for each in reversed(turns) if each.began <= until)
+            return (t for t in earlier if _of_kind(self._find(_text(t)).entities, pointer))
+
+        began = next((each.began for each in naming()), 0)
         later = [each for each in (*turns, *unfinished) if each.began > began]
         texts = [*map(_text, later)]
         # Asking again goes back to what the old turn was about.
         for moment in {t.repeats for t in later if t.repeats is not None and t.repeats < began}:
-            texts.append([self._older, *(_text(t) for t in naming if t.began <= moment)][-1])
+            texts.append(next(map(_text, naming(moment)), self._older))
         doubts = (self._names.as_doubts(self._find(each)) for each in texts)
         return [*map(self._find, self._turns_since(pointer)), *doubts]
 

@@ -263,10 +263,8 @@ class Execution:
                 await retry.load()
                 await self.moved.load()
                 self.retry, self._deliver = started.number, retry.deliver
-        is_turn, began = (
-            self.config.scope.conversation and not self.config.dry_run,
-            self._state.start.at,
-        )
+        is_turn = self.config.scope.conversation and not self.config.dry_run
+        began = self._state.start.at
         if is_turn:
             await self.memory.open_turn(TASK_REF, began)
         output = await StepContext(self, step_ids.ROOT, "user", replaying).run(

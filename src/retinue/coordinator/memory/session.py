@@ -106,8 +106,7 @@ class RunMemory:
 
     async def open_turn(self, task: ContextRef, began: float) -> None:
         """Lets later turns know what "that order" may mean, even if this one never completes."""
-        memories = (role.memory for role in self._resolved.roles.values() if role.memory)
-        if any(each.relations or each.about_entities for each in memories):
+        if any(role.memory and role.memory.relations for role in self._resolved.roles.values()):
             store, scope = self._board.journal.store, self._config.scope
             turn = await self._turn(task, "", began)
             await scope.write(store, ConversationLog.of(store, scope).opening_record(turn))

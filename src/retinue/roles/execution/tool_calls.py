@@ -120,10 +120,8 @@ class JournaledToolCall:
         # Alternatives made of lambdas share a name, so nothing could be learned of each.
         if not (self._task.role.learn and 1 < len(by_name) == len(options)):
             return None
-        id, subject = (
-            f"{self.round}/{digest(tool.name, sorted(by_name))}",
-            Subject("tool", tool.name),
-        )
+        id = f"{self.round}/{digest(tool.name, sorted(by_name))}"
+        subject = Subject("tool", tool.name)
         order = await learned.ranked(self._task, id, subject, [*by_name], tool.name)
         return [by_name[name] for name in order]
 
